@@ -1,0 +1,1 @@
+"""Measure speculative decoding in llama.cpp, as pytest tests."""

@@ -1,0 +1,3 @@
+from pytest_specdec.cli import main
+
+main(prog_name="specdec")

@@ -1,0 +1,1 @@
+"""Pure functions from records to estimates and verdicts. docs/method.md explains them."""

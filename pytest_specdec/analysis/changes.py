@@ -1,0 +1,76 @@
+"""Paired changes between two builds, and their estimates after so many launches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_specdec.analysis.intervals import Floats, Noise
+from pytest_specdec.analysis.sample import Pair
+from pytest_specdec.records import StoredCell
+
+Estimate = tuple[float, Noise]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changes:
+    """Logs of new over old, a row for each request. Below 0 is worse, in all three."""
+
+    launch: NDArray[Any]  # 0, 1, ... in the order they ran
+    prompt: NDArray[Any]  # equal for repeats of one prompt
+    per_round: Floats
+    speed: Floats | None  # None where timings can't be compared
+    prefill: Floats | None
+    stored_noise: Noise = field(default_factory=Noise)
+
+    @classmethod
+    def between(cls, pairs: Sequence[Pair]) -> "Changes":
+        """From pairs of the new build's record and the old one's."""
+        return cls(
+            launch=_in_order([new.launch for new, _ in pairs]),
+            prompt=_in_order([new.content for new, _ in pairs]),
+            per_round=np.log([n.tokens_per_round / o.tokens_per_round for n, o in pairs]),
+            speed=np.log([new.tok_per_s / old.tok_per_s for new, old in pairs]),
+            prefill=np.log([max(o.prompt_ms, 1e-3) / max(n.prompt_ms, 1e-3) for n, o in pairs]),
+        )
+
+    @classmethod
+    def since(cls, stored: StoredCell, pairs: Sequence[Pair], timed: bool) -> "Changes":
+        """From pairs of a cell's record and its baseline's. Speed is then the speedup."""
+        pairs = [pair for pair in pairs if pair[0].content in stored.prompts]
+        then = np.array([stored.prompts[record.content] for record, _ in pairs]).reshape(-1, 2)
+        speedups = [record.tok_per_s / base.tok_per_s for record, base in pairs]
+        return cls(
+            launch=_in_order([record.launch for record, _ in pairs]),
+            prompt=_in_order([record.content for record, _ in pairs]),
+            per_round=np.log([record.tokens_per_round for record, _ in pairs] / then[:, 0]),
+            speed=np.log(speedups / then[:, 1]) if timed else None,
+            prefill=None,
+            stored_noise=Noise(stored.variance),
+        )
+
+    @cached_property
+    def launches(self) -> int:
+        return int(self.launch.max(initial=-1)) + 1
+
+    def over_launches(self, values: Floats, look: int) -> Estimate:
+        means = (np.bincount(self.launch, values) / np.bincount(self.launch))[:look]
+        return float(means.mean()), Noise.of_mean(means) + self.stored_noise
+
+    def acceptance(self, look: int) -> Estimate:
+        """Counts have no timing noise, so this is over prompts, each taken once."""
+        seen = self.launch < look
+        first = np.unique(self.prompt[seen], return_index=True)[1]
+        values = self.per_round[seen][first]
+        return float(values.mean()), Noise.of_mean(values)
+
+    def headline(self, look: int) -> Estimate:
+        return self.acceptance(look) if self.speed is None else self.over_launches(self.speed, look)
+
+
+def _in_order(names: list[str]) -> NDArray[Any]:
+    numbers: dict[str, int] = {}
+    return np.array([numbers.setdefault(name, len(numbers)) for name in names], int)

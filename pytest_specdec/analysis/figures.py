@@ -1,0 +1,112 @@
+"""Every estimate that one sample gives. The names are summary.json's."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pytest_specdec.analysis.break_even import cost_model, fit_line
+from pytest_specdec.analysis.intervals import Interval, Noise, ratio_of_sums
+from pytest_specdec.analysis.sample import Sample
+from pytest_specdec.analysis.speedup import speedup, wall_speedup
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    n: int = 0
+    launches: int = 0
+    tok_per_s: float | None = None
+    ttft_ms: float | None = None
+    tokens_per_round: float | None = None
+    round_ms: float | None = None
+    baseline_tok_per_s: float | None = None
+    baseline_ttft_ms: float | None = None
+    speedup: float | None = None
+    speedup_ci: Interval | None = None
+    speedup_mean: float | None = None
+    speedup_median: float | None = None
+    wall_speedup: float | None = None
+    wall_speedup_ci: Interval | None = None
+    alpha: float | None = None
+    alpha_ci: Interval | None = None
+    tau: float | None = None
+    draft_n: float | None = None
+    draft_n_accepted: float | None = None
+    drafting_rounds: float | None = None
+    acceptance_by_position: list[float] | None = None
+    acceptance_by_position_ci: list[Interval | None] | None = None
+    alpha_be: float | None = None
+    alpha_be_ci: Interval | None = None
+    alpha_be_ci_study: Interval | None = None
+    alpha_be_extrapolated: bool | None = None
+    alpha_be_reason: str | None = None
+    beta: float | None = None
+    r2: float | None = None
+    alpha_be_cost: float | None = None
+    alpha_be_cost_ci: Interval | None = None
+
+
+def baseline_figures(sample: Sample) -> Figures:
+    if not len(sample):
+        return Figures()
+    return Figures(
+        n=len(sample),
+        launches=sample.launches,
+        tok_per_s=float(sample.speed.mean()),
+        ttft_ms=float(sample.ttft_ms.mean()),
+        tokens_per_round=float(sample.tokens.sum() / sample.rounds.sum()),
+        round_ms=float(1000 * (sample.tokens / sample.speed).sum() / sample.rounds.sum()),
+    )
+
+
+def cell_figures(sample: Sample, population: int | None = None) -> Figures:
+    if not len(sample):
+        return Figures()
+    ratio, noise = speedup(sample, population)
+    wall, wall_noise = wall_speedup(sample)
+    line, (cost, cost_interval) = fit_line(sample), cost_model(sample)
+    ratios = sample.speed / sample.base_speed
+    figures = replace(
+        baseline_figures(sample),
+        baseline_tok_per_s=float(sample.base_speed.mean()),
+        baseline_ttft_ms=float(sample.base_ttft_ms.mean()),
+        speedup=ratio,
+        speedup_ci=noise.around_ratio(ratio),
+        speedup_mean=float(ratios.mean()),
+        speedup_median=float(np.median(ratios)),
+        wall_speedup=wall,
+        wall_speedup_ci=wall_noise.around_ratio(wall),
+        tau=float(sample.accepted.mean()),
+        draft_n=float(sample.drafted.sum()),
+        draft_n_accepted=float(sample.accepted.sum()),
+        drafting_rounds=float(sample.drafting_rounds.sum()),
+        alpha_be=line.alpha_be,
+        alpha_be_ci=line.interval,
+        alpha_be_ci_study=line.study_interval,
+        alpha_be_extrapolated=line.extrapolated,
+        alpha_be_reason=line.reason,
+        beta=line.beta,
+        r2=line.r2,
+        alpha_be_cost=cost,
+        alpha_be_cost_ci=cost_interval,
+    )
+    return _with_acceptance(figures, sample.where(sample.drafted > 0))
+
+
+def _with_acceptance(figures: Figures, drafting: Sample) -> Figures:
+    if not len(drafting):
+        return figures
+    alphas = drafting.accepted / drafting.drafted
+    # Rounds of one prompt are alike, so the band is over prompts.
+    curve = [ratio_of_sums(kept, drafting.drafting_rounds) for kept in drafting.by_position.T]
+    return replace(
+        figures,
+        alpha=float(alphas.mean()),
+        alpha_ci=_share_interval(float(alphas.mean()), Noise.of_mean(alphas)),
+        acceptance_by_position=[share for share, _ in curve] or None,
+        acceptance_by_position_ci=[_share_interval(*point) for point in curve] or None,
+    )
+
+
+def _share_interval(share: float, noise: Noise) -> Interval | None:
+    interval = noise.around(share)
+    return interval and (max(0.0, interval[0]), min(1.0, interval[1]))

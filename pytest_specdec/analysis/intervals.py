@@ -1,0 +1,68 @@
+"""Sources of error, and the 95% t intervals that they add up to."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtr, stdtrit
+
+Floats = NDArray[np.float64]
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The variance of an estimate, and the degrees of freedom that it was estimated with."""
+
+    variance: float = 0.0
+    df: float = math.inf
+
+    @classmethod
+    def of_mean(cls, values: Floats) -> "Noise":
+        n = len(values)
+        return cls(float(values.var(ddof=1)) / n, n - 1) if n > 1 else cls(math.inf, 1)
+
+    def __add__(self, other: "Noise") -> "Noise":
+        """Welch and Satterthwaite's rule."""
+        total = self.variance + other.variance
+        spread = self.variance**2 / self.df + other.variance**2 / other.df
+        return Noise(total, total**2 / spread if 0 < spread < math.inf else min(self.df, other.df))
+
+    def times(self, factor: float) -> "Noise":
+        return Noise(self.variance * factor**2, self.df)
+
+    @property
+    def se(self) -> float:
+        return math.sqrt(self.variance)
+
+    def half_width(self, tail: float = 0.025) -> float:
+        return float(stdtrit(self.df, 1 - tail)) * self.se
+
+    def around(self, value: float) -> Interval | None:
+        half = self.half_width()
+        return (value - half, value + half) if math.isfinite(half) else None
+
+    def around_ratio(self, ratio: float) -> Interval | None:
+        """For the noise of a logarithm."""
+        half = self.half_width()
+        return (ratio * math.exp(-half), ratio * math.exp(half)) if half < 100 else None
+
+    def chance_below(self, estimate: float) -> float:
+        """The one-sided p-value of an estimate this low, when the truth is 0."""
+        return float(stdtr(self.df, estimate / max(self.se, 1e-9)))
+
+
+def ratio_of_sums(top: Floats, bottom: Floats) -> tuple[float, Noise]:
+    ratio = float(top.sum() / bottom.sum())
+    return ratio, Noise.of_mean((top - ratio * bottom) / bottom.mean())
+
+
+def holm(p_values: list[float], level: float) -> list[bool]:
+    """Which hypotheses fall, with at most `level` chance of any false one."""
+    fallen = [False] * len(p_values)
+    for rank, index in enumerate(np.argsort(p_values)):
+        if p_values[index] > level / (len(p_values) - rank):
+            break
+        fallen[index] = True
+    return fallen

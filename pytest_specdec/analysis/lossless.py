@@ -1,0 +1,98 @@
+"""Do the target's own rounding errors explain where a cell's output left the baseline's?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from scipy.special import bdtrc
+
+from pytest_specdec.records import Audit, Calibration, Divergence
+
+_LEAST_NOISE = 0.05  # nats; a short calibration can miss the noise of a nearly exact target
+_MIDDLING_SHARE = 0.2  # of a correct cell's margins, at the very most
+_FALSE_ALARM = 0.001
+_EXAMPLES = 200
+
+Verdict = Literal["identical", "near-tie", "lossy", "unknown"]
+
+
+@dataclass(frozen=True)
+class Case:
+    prompt: str
+    divergence: Divergence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Losslessness:
+    verdict: Verdict
+    reason: str
+    prompts: int = 0
+    diverged: int = 0
+    divergences: int = 0
+    checked_share: float | None = None
+    noise: float | None = None
+    limit: float | None = None
+    cases: list[Case] = field(default_factory=list)  # the worst first
+
+
+def margin_limit(noise: float, largest_shift: float, divergences: int, prompts: int) -> float:
+    """The largest margin that rounding explains. More near-ties reach further into its tail."""
+    tail = 1.5 * noise * math.log(divergences / _FALSE_ALARM)
+    ceiling = 1.5 + 0.4 * math.log(max(1.0, prompts / 12))
+    return max(min(tail, ceiling), 1.5 * largest_shift)
+
+
+def judge(audits: Sequence[Audit], calibrations: Sequence[Calibration], pairs: int) -> Losslessness:
+    """`audits` has at most one audit for each of the cell's `pairs` of replies."""
+    cases = [Case(audit.prompt, d) for audit in audits for d in audit.divergences]
+    cases.sort(key=lambda case: -math.inf if (m := case.divergence.margin) is None else -m)
+    total = sum(audit.total for audit in audits)
+    found = Losslessness(
+        verdict="unknown",
+        reason="no replies were compared",
+        prompts=len(audits),
+        diverged=sum(bool(audit.divergences) for audit in audits),
+        divergences=len(cases),
+        checked_share=sum(audit.checked for audit in audits) / total if total else None,
+        cases=cases[:_EXAMPLES],
+    )
+    margins = [m for case in cases if (m := case.divergence.margin) is not None]
+    shifts = [shift for calibration in calibrations for shift in calibration.shifts]
+    if len(margins) < len(cases):
+        ran_on = cases[0].divergence.kind == "past-end"
+        how = "ran on past the end of text" if ran_on else "stopped before the end of text"
+        return replace(found, verdict="lossy", reason=f"it {how}")
+    if margins and shifts:
+        found = _judge_margins(found, margins, shifts)
+        if found.verdict == "lossy":
+            return found
+    errors = [audit.error for audit in audits if audit.error]
+    if unchecked := len(errors) + pairs - len(audits):
+        cause = errors[0] if errors else "the run stopped first"
+        reason = f"{unchecked} of {pairs} replies couldn't be checked: {cause}"
+        return replace(found, verdict="unknown", reason=reason)
+    if margins and not shifts:
+        return replace(found, reason="the target's own noise couldn't be measured")
+    if audits and not margins:
+        return replace(found, verdict="identical", reason=f"all {pairs} replies match")
+    return found
+
+
+def _judge_margins(found: Losslessness, margins: list[float], shifts: list[float]) -> Losslessness:
+    noise = max(_LEAST_NOISE, sum(shifts) / len(shifts))
+    limit = margin_limit(noise, max(shifts), len(margins), found.prompts)
+    found = replace(found, noise=noise, limit=limit)
+    worst, middle = max(margins), max(0.3, 4 * noise)
+    if worst > limit:
+        reason = f"a token was {worst:.2f} nats worse than the best; rounding explains {limit:.2f}"
+        return replace(found, verdict="lossy", reason=reason)
+    middling = sum(margin > middle for margin in margins)
+    if middling and bdtrc(middling - 1, len(margins), _MIDDLING_SHARE) < _FALSE_ALARM:
+        reason = f"{middling} of {len(margins)} margins are over {middle:.2f} nats: too many"
+        return replace(found, verdict="lossy", reason=reason)
+    reason = (
+        f"{found.diverged} of {found.prompts} replies differ, by {max(worst, 0):.2f} nats at most; "
+        f"rounding explains {limit:.2f}"
+    )
+    return replace(found, verdict="near-tie", reason=reason)

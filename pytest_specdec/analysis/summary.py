@@ -1,0 +1,100 @@
+"""The one result that every table, figure and export is made from."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from pytest_specdec.analysis.drift import Drift, drifts
+from pytest_specdec.analysis.gate import gate_group
+from pytest_specdec.analysis.gate_rule import GateCell
+from pytest_specdec.analysis.result import CellResult, LoadRun, cell_result
+from pytest_specdec.records import Entry, GatePoint, GateRule, Run, RunConfig, StoredBaseline
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateResult:
+    cells: list[GateCell]
+    old: RunConfig | None
+    new: RunConfig | None
+    stored: bool
+    tolerance: float
+    changed_defaults: dict[str, tuple[str, str]]
+    history: list[GatePoint] = field(default_factory=list)
+    drift: list[Drift] = field(default_factory=list)
+
+    def with_history(self, history: list[GatePoint]) -> "GateResult":
+        return replace(self, history=history, drift=drifts(history, self.tolerance))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    suite: str
+    cells: list[CellResult]
+    generated_tokens: int
+    gate: GateResult | None = None
+
+    @property
+    def tokens_saved(self) -> int:
+        """By stopping early. Campaigns can share a run, which counts once."""
+        return sum({cell.entry.run: cell.tokens_saved or 0 for cell in self.cells}.values())
+
+    def of(self, *campaigns: str, ok: bool = True) -> list[CellResult]:
+        cells = [cell for cell in self.cells if cell.entry.campaign in campaigns]
+        return [cell for cell in cells if cell.status == "ok"] if ok else cells
+
+    def drafters(self, *campaigns: str) -> list[CellResult]:
+        return [cell for cell in self.of(*campaigns) if not cell.is_baseline]
+
+
+def summarise(entries: list[Entry], read_run: LoadRun, stored: StoredBaseline | None) -> Summary:
+    generated: dict[str, int] = {}
+
+    @lru_cache(maxsize=4)  # a cell needs its own run, its baseline's and its source's
+    def load(name: str | None) -> Run | None:
+        run = read_run(name)
+        if run:
+            generated[run.name] = run.generated_tokens
+        return run
+
+    cells = [cell_result(entry, load) for entry in entries if entry.side == "new"]
+    gated = [entry for entry in entries if entry.campaign == "regression"]
+    gate = _gate(gated, load, stored) if gated else None
+    probes = sum(entry.costs.generated for entry in entries if entry.costs)
+    return Summary(
+        suite=entries[0].suite,
+        cells=cells,
+        generated_tokens=sum(generated.values()) + probes,
+        gate=gate,
+    )
+
+
+def _gate(entries: list[Entry], load: LoadRun, stored: StoredBaseline | None) -> GateResult:
+    groups = defaultdict(list)
+    configs: dict[str, RunConfig] = {}
+    for entry in entries:
+        groups[entry.baseline_id].append(entry)
+        if entry.side not in configs and (run := load(entry.run)):
+            configs[entry.side] = run.config
+    if any(entry.side == "old" for entry in entries):
+        stored = None
+    cells = [cell for group in groups.values() for cell in gate_group(group, load, stored)]
+    if stored and stored.cells:
+        configs["old"] = stored.cells[0].config
+        note = "Not compared: it is in the stored baseline, and no longer in the suite."
+        cells += [
+            GateCell(id=name, verdict="inconclusive", notes=[note]) for name in stored.dropped
+        ]
+    old, new = configs.get("old"), configs.get("new")
+    before, after = (config.defaults if config else {} for config in (old, new))
+    return GateResult(
+        cells=cells,
+        old=old,
+        new=new,
+        stored=stored is not None,
+        tolerance=(entries[0].gate or GateRule()).tolerance,
+        changed_defaults={
+            name: (value, after[name])
+            for name, value in before.items()
+            if after.get(name, value) != value
+        },
+    )

@@ -1,0 +1,37 @@
+"""specdec doctor."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pytest_specdec.cli import common
+from pytest_specdec.suite.cells import with_baselines
+
+
+@click.command()
+@common.suite_option
+@common.server_option
+@common.data_option
+@common.cells_option
+@click.option("--hashes", "--model-hashes", type=Path, help="A model-hashes.json to compare with.")
+@click.option("--download", is_flag=True, help="Fetch the models that aren't here yet.")
+def doctor(
+    suite: str | None, words: tuple[str, ...], hashes: Path | None, download: bool, **options: Any
+) -> None:
+    """Check a suite against the build and this machine. Exits 1 on a problem."""
+    from pytest_specdec.jobs.doctor import Doctor
+    from pytest_specdec.jobs.options import Options
+    from pytest_specdec.jobs.standalone import scratch_workbench
+    from pytest_specdec.report.terminal import wrapped
+
+    settings = common.named_suite(suite)
+    cells = with_baselines(common.chosen_cells(settings, ("final", "curves", "ksweep"), words))
+    counts: Counter[str] = Counter()
+    with scratch_workbench(settings, Options(**options)) as bench:
+        for finding in Doctor(bench, cells, download).findings(hashes):
+            counts[finding.level] += 1
+            click.echo(wrapped(finding.text, f"{finding.level}: "))
+    click.echo(f"\nProblems: {counts['problem']}. Warnings: {counts['warning']}.")
+    raise SystemExit(1 if counts["problem"] else 0)

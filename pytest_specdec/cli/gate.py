@@ -1,0 +1,83 @@
+"""specdec gate, specdec baseline."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pytest_specdec.cli import common
+from pytest_specdec.errors import BuildError
+from pytest_specdec.suite.cells import with_baselines
+
+SKIP = 125  # to git bisect
+ABORT = 128
+
+
+def _abort_on_bad_input(ctx: click.Context, _: click.Parameter, value: bool) -> bool:
+    if value:  # git would read the usual status as "this commit is bad"
+        ctx.meta["error_status"] = ABORT
+    return value
+
+
+@click.command()
+@common.suite_option
+@common.server_option
+@common.option("against", required=True, help="The old build, or a stored results folder.")
+@common.out_option
+@common.data_option
+@common.cells_option
+@common.budget_option("How long to measure, say 10m [the suite's, else 9m].")
+@common.option("history", type=Path, help="Where gate runs add up [history.jsonl in --out].")
+@common.option("strict", is_flag=True, help="Exit 1 on an inconclusive cell too.")
+@click.option(
+    "--bisect-run",
+    "--git-bisect",
+    "bisect_run",
+    is_flag=True,
+    is_eager=True,
+    callback=_abort_on_bad_input,
+    help="For `git bisect run`: exit 125 if the build won't start or stays inconclusive.",
+)
+def gate(
+    suite: str | None, words: tuple[str, ...], strict: bool, bisect_run: bool, **given: Any
+) -> None:
+    """Compare a build with an older one. Exits 1 if any cell regressed."""
+    from pytest_specdec.jobs.options import Options
+    from pytest_specdec.jobs.publish import conclude_run
+    from pytest_specdec.jobs.session import Session
+    from pytest_specdec.jobs.standalone import open_workbench
+
+    settings, options = common.named_suite(suite), Options(**given)
+    cells = common.chosen_cells(settings, ["regression"], words)
+    with open_workbench(settings, options) as bench:
+        try:
+            if bisect_run:
+                _ = bench.inputs.build
+        except BuildError as error:
+            click.echo(f"Skipping this build: {error}", err=True)
+            raise SystemExit(SKIP) from error
+        session = Session(bench, cells)
+        session.prepare()
+        verdicts = {cell: session.verdict(cell) for cell in with_baselines(cells)}
+        summary, text = conclude_run(settings, options)
+    click.echo(text)
+    assert summary and summary.gate
+    unclear = [cell.id for cell in summary.gate.cells if cell.verdict == "inconclusive"]
+    if unclear:
+        click.echo("\n  ".join(["Inconclusive:", *unclear]))
+    wont_start = all(v.cause == "broken" for cell, v in verdicts.items() if cell.is_baseline)
+    if any(verdict.verdict == "regressed" for verdict in verdicts.values()):
+        raise SystemExit(SKIP if bisect_run and wont_start else 1)
+    raise SystemExit(0 if not unclear else SKIP if bisect_run else int(strict))
+
+
+@click.command()
+@click.argument("results", type=Path)
+@click.argument("destination", type=Path, default="specdec-baseline")
+def baseline(results: Path, destination: Path) -> None:
+    """Save the little of RESULTS that a later gate needs, small enough to commit."""
+    from pytest_specdec.jobs.baselines import save_baseline
+
+    file = save_baseline(results, destination)
+    click.echo(f"Wrote {file} ({file.stat().st_size / 1000:.0f} kB).")
+    click.echo(f"Gate against it with --specdec-against {destination}")

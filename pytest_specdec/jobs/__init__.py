@@ -1,0 +1,1 @@
+"""The jobs that the plugin and the command line both run."""

@@ -1,0 +1,51 @@
+"""A results folder as the old side of a gate, and the small file that stands in for one."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from pytest_specdec.analysis.gate import stored_cell
+from pytest_specdec.analysis.result import cell_result
+from pytest_specdec.errors import StoreError
+from pytest_specdec.records import StoredBaseline
+from pytest_specdec.store import LocalFiles, Store
+
+BASELINE = "baseline.json"
+AGAINST = "against.json"  # the copy that a gate keeps of what it was held against
+
+
+def holds_results(path: Path) -> bool:
+    marks = (BASELINE, "cells", "summary.json")
+    return path.suffix == ".json" or any((path / name).exists() for name in marks)
+
+
+def read_baseline(path: Path) -> StoredBaseline:
+    file = _baseline_file(path)
+    if file != path and not file.exists():
+        return _baseline_of(path)
+    if stored := Store(LocalFiles(file.parent)).load(file.name, StoredBaseline):
+        return stored
+    raise StoreError(f"{file} is not a baseline. Save one with `specdec baseline`.")
+
+
+def save_baseline(results: Path, destination: Path) -> Path:
+    file = _baseline_file(destination)
+    Store(LocalFiles(file.parent)).save(file.name, _baseline_of(results))
+    return file
+
+
+def _baseline_file(path: Path) -> Path:
+    return path if path.suffix == ".json" else path / BASELINE
+
+
+def _baseline_of(results: Path) -> StoredBaseline:
+    """From the final campaign, or else from the new side of the last gate."""
+    store = Store(LocalFiles(results))
+    load = lru_cache(maxsize=4)(store.run)
+    entries = [entry for entry in store.entries() if entry.side == "new"]
+    for campaign in ("final", "regression"):
+        cells = (cell_result(entry, load) for entry in entries if entry.campaign == campaign)
+        if stored := [stored_cell(cell, load) for cell in cells if cell.status == "ok"]:
+            return StoredBaseline(stored)
+    raise StoreError(
+        f"{results} holds no finished cells of the final campaign. Run `-m final` into it first."
+    )

@@ -1,0 +1,91 @@
+"""What a bisection found, written for llama.cpp's issue tracker."""
+
+import json
+from pathlib import PurePath
+
+from pytest_specdec.jobs.bisect import Bisection
+from pytest_specdec.report.formats import as_markdown, markdown_code, markdown_text
+from pytest_specdec.report.gate_report import gate_sentence
+from pytest_specdec.report.table import table
+from pytest_specdec.shell import command_line
+from pytest_specdec.store import FORMAT, Store
+from pytest_specdec.store.folder import plain
+
+_WHERE_TO_LOOK = {
+    "acceptance": "Compare `timings.draft_n_accepted` and `timings.draft_n`.",
+    "round-cost": "Compare `timings.predicted_ms`, over a few runs.",
+    "decode": "Compare `timings.predicted_ms`, over a few runs.",
+    "prefill": "Compare `timings.prompt_ms`, over a few runs.",
+    "output": "Compare `tokens`.",
+    "broken": "It fails on the bad build alone.",
+}
+
+
+def conclusion(found: Bisection) -> str:
+    text = f"The first bad build is {found.first_bad}; {found.last_good} is good."
+    if found.skipped_between:
+        text += f" It may be one that couldn't be tried: {', '.join(found.skipped_between)}."
+    return text
+
+
+def write_bug_report(found: Bisection, store: Store) -> str:
+    steps = table(
+        "",
+        "",
+        found.steps,
+        [
+            ("build", "", lambda step: step.build),
+            ("result", "", lambda step: step.outcome),
+            ("against the good end", "", lambda step: step.detail),
+        ],
+    )
+    blocks = [
+        f"# {markdown_text(f'{found.cell.id}: {found.fault.cause} regression in {found.first_bad}')}",
+        markdown_text(conclusion(found)),
+        markdown_text(f"Between the two ends: {gate_sentence(found.fault)}"),
+        *_how_to_see_it(found),
+        *(["## Builds tried", as_markdown(steps)] if found.steps else []),
+    ]
+    store.files.write("bug-report.md", "\n\n".join(blocks).encode() + b"\n")
+    document = {
+        "format": FORMAT,
+        "cell": found.cell.id,
+        "cause": found.fault.cause,
+        "last_good": found.last_good,
+        "first_bad": found.first_bad,
+        "skipped_between": found.skipped_between,
+        "steps": [plain(step) for step in found.steps],
+    }
+    store.save_json("bisect.json", document)
+    return "bug-report.md"
+
+
+def _how_to_see_it(found: Bisection) -> list[str]:
+    config = found.config
+    if config is None:
+        return []
+    files = {file.name for file in (*config.target, *config.draft)}
+    words = [
+        PurePath(word).name if PurePath(word).name in files else word for word in config.command
+    ]
+    request = {
+        "prompt": found.prompt or "Hello",
+        "n_predict": config.decoding["max_tokens"],
+        "temperature": 0,
+        "cache_prompt": False,
+        "return_tokens": True,
+    }
+    ask = ["curl", "-s", "--retry", "60", "--retry-connrefused", "http://127.0.0.1:8080/completion"]
+    commands = [
+        f"{command_line(['llama-server', *words[1:], '--port', '8080'])} &",
+        command_line([*ask, "-d", json.dumps(request, separators=(",", ":"))]),
+    ]
+    machine = config.hardware
+    facts = [f"{machine.system}, {machine.cpu}, {', '.join(machine.gpus) or 'no GPU'}"]
+    facts += [f"{file.name}: SHA-256 {file.sha256}" for file in (*config.target, *config.draft)]
+    return [
+        "## To see it",
+        f"One server and one request, on each build. {_WHERE_TO_LOOK[str(found.fault.cause)]}",
+        markdown_code("\n".join(commands)),
+        "\n".join(f"- {markdown_text(fact)}" for fact in facts),
+    ]

@@ -1,0 +1,194 @@
+"""Race drafter settings on wall speedup, then confirm the winner on prompts held back."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_specdec.analysis import race
+from pytest_specdec.analysis.result import CellResult, audited, cell_result
+from pytest_specdec.analysis.speedup import wall_speedup
+from pytest_specdec.errors import SuiteError
+from pytest_specdec.jobs.inputs import memory_needed, model_refs
+from pytest_specdec.jobs.session import Session
+from pytest_specdec.jobs.workbench import Workbench
+from pytest_specdec.measure.arm import Arm
+from pytest_specdec.prompts.prompt import Prompt, cycle_from
+from pytest_specdec.suite import Cell
+
+_CONFIRM_SHARE = 0.25  # of the budget
+_LEAST_PROMPTS = 4
+_DRAFTING_SLOWDOWN = 1.5  # what a bad setting may cost against the baseline, for planning
+
+
+@dataclass(frozen=True)
+class Standing:
+    id: str
+    prompts: int
+    wall_speedup: float | None
+    outcome: str
+
+
+@dataclass(kw_only=True)
+class Tuning:
+    baseline: CellResult
+    winner: CellResult | None = None  # as confirmed
+    standings: list[Standing] = field(default_factory=list)
+
+    @property
+    def choice(self) -> CellResult:
+        """The winner if it clearly pays and keeps the output; else no drafter."""
+        won = self.winner
+        pays = won and won.wall_speedup_ci and won.wall_speedup_ci[0] > 1
+        sound = won and (won.lossless in ("identical", "near-tie") or won.sampled)
+        return won if won and pays and sound else self.baseline
+
+
+class Tuner:
+    def __init__(
+        self, bench: Workbench, cells: Sequence[Cell], seconds: float, memory_limit: float | None
+    ) -> None:
+        """`cells` are one baseline, then its settings."""
+        self._bench, self._seconds, self._memory_limit = bench, seconds, memory_limit
+        self._baseline, *self._settings = cells
+        self._standings: dict[str, Standing] = {}
+        self._deadline = 0.0
+
+    def run(self) -> Tuning:
+        bench = self._bench
+        prompts = [p.turns()[0] for p in bench.inputs.conversations(self._baseline.setup.prompts)]
+        if len(prompts) < _LEAST_PROMPTS:
+            raise SuiteError(
+                f"tune needs at least {_LEAST_PROMPTS} prompts, to hold some back. Add more."
+            )
+        held = min(max(2, len(prompts) // 3), race.CONFIRM_LAUNCHES * race.PROMPTS_PER_LAUNCH)
+        with bench.reserved(self._baseline, bench.inputs.build):
+            self._deadline = bench.progress.deadline = time.monotonic() + self._seconds
+            finalists = self._search(self._eligible(), prompts[held:])
+            tuning = self._confirm(finalists[:1], prompts[:held])
+            for runner_up in finalists[1:2]:
+                if tuning.winner and tuning.winner.lossless == "lossy":
+                    tuning = self._confirm([runner_up], prompts[:held])
+        by_progress = sorted(
+            self._standings.values(), key=lambda s: (-s.prompts, -(s.wall_speedup or 0))
+        )
+        return replace(tuning, standings=by_progress)
+
+    def _eligible(self) -> list[Cell]:
+        bench, limit, kept = self._bench, self._memory_limit, []
+        for cell in [self._baseline, *self._settings]:
+            why = bench.why_absent(cell, bench.inputs.build)
+            if not why:
+                needs = memory_needed(cell, [bench.inputs.model(ref) for ref in model_refs(cell)])
+                why = (
+                    f"needs {needs / 1e9:.1f} GB, over the limit"
+                    if limit and needs > limit
+                    else None
+                )
+            if why and cell.is_baseline:
+                raise SuiteError(f"The target alone {why}. Raise --memory, or use a smaller quant.")
+            if why:
+                self._standings[cell.id] = Standing(cell.id, 0, None, why)
+            elif not cell.is_baseline:
+                kept.append(cell)
+        # Should the budget not reach all, middling drafts are the likeliest to win.
+        return sorted(
+            kept, key=lambda c: (bool(c.speculation and c.speculation.p_min), _from_usual(c))
+        )
+
+    def _arms(self, cells: list[Cell], prompts: list[Prompt], campaign: str) -> list[Arm]:
+        arms: list[Arm] = []
+        for cell in [self._baseline, *cells]:
+            reference = arms[0] if arms else None
+            renamed = replace(cell, campaign=campaign)
+            build = self._bench.inputs.build
+            arms.append(
+                self._bench.arm(renamed, build, prompts, reference=reference, purpose=campaign)
+            )
+        return arms
+
+    def _search(self, cells: list[Cell], prompts: list[Prompt]) -> list[Cell]:
+        """The best two, best first."""
+        if len(cells) < 2:
+            return cells
+        baseline, *runners = arms = self._arms(cells, prompts, "search")
+        group = self._bench.group(arms, prompts)
+        end = self._deadline - _CONFIRM_SHARE * self._seconds
+        began = time.monotonic()
+        group.launch(prompts[:1], {baseline: {prompts[0].id}})
+        affordable = (end - began) / 3 / (_DRAFTING_SLOWDOWN * (time.monotonic() - began))
+        for arm in runners[max(2, int(affordable)) :]:
+            self._standings[arm.cell.id] = Standing(arm.cell.id, 0, None, "no time: raise --budget")
+        runners, position = runners[: max(2, int(affordable))], 0
+        plan = race.heats(len(runners))
+        for index, heat in enumerate(plan):
+            runners = runners[: heat.runners]
+            work_left = sum((later.runners + 1) * later.launches for later in plan[index:])
+            heat_end = (
+                time.monotonic()
+                + (end - time.monotonic()) * (heat.runners + 1) * heat.launches / work_left
+            )
+            for launches_left in range(heat.launches, 0, -1):
+                time_left = heat_end - time.monotonic()
+                if position and (time_left <= 0 or not runners):
+                    break
+                batch = cycle_from(prompts, position, race.PROMPTS_PER_LAUNCH)
+                work = dict.fromkeys(runners, frozenset(prompt.id for prompt in batch))
+                position += group.launch(batch, work, time_left / launches_left)
+            runners = self._rank(runners)
+        for arm in arms:
+            if arm.run.launches or arm.failure:
+                self._bench.conclude(self._bench.entry(arm.cell), arm)
+        return [arm.cell for arm in runners[:2]]
+
+    def _rank(self, arms: list[Arm]) -> list[Arm]:
+        samples = {}
+        for arm in arms:
+            sample = arm.sample()
+            lossy = audited(arm.run, arm.baseline.run)[0].verdict == "lossy"
+            out = "lossy" if lossy else (arm.failure or "").partition("\n")[0]
+            if not out and not sample.drafted.any():
+                out = "drafted nothing"
+            speedup = wall_speedup(sample)[0] if len(sample) else None
+            self._standings[arm.cell.id] = Standing(
+                arm.cell.id, len(sample), speedup, out or "slower"
+            )
+            if not out:
+                samples[arm] = sample
+        return race.ranked(samples)
+
+    def _confirm(self, cells: list[Cell], prompts: list[Prompt]) -> Tuning:
+        arms = self._arms(cells, prompts, "tune")
+        group, position = self._bench.group(arms, prompts), 0
+        size = max(1, len(prompts) // race.CONFIRM_LAUNCHES) if cells else 1
+        least = min(3, len(prompts)) if cells else 1
+        while position < len(prompts) and (
+            position < least or (cells and time.monotonic() < self._deadline)
+        ):
+            batch = prompts[position : position + size]
+            work = dict.fromkeys(arms, frozenset(prompt.id for prompt in batch))
+            position += group.launch(batch, work, (self._deadline - time.monotonic()) / 2)
+        results = []
+        for arm in arms:
+            entry = self._bench.entry(arm.cell)
+            self._bench.conclude(entry, arm)
+            results.append(cell_result(entry, self._bench.store.run))
+        winner = results[1] if cells else None
+        if winner:
+            seen = self._standings.get(winner.id, Standing(winner.id, 0, None, ""))
+            outcome = "lossy" if winner.lossless == "lossy" else "won the race"
+            self._standings[winner.id] = replace(seen, outcome=outcome)
+        return Tuning(baseline=results[0], winner=winner)
+
+
+def _from_usual(cell: Cell) -> float:
+    return abs(cell.k - 3.5) if isinstance(cell.k, int) else 0
+
+
+def tune(
+    bench: Workbench, cells: Sequence[Cell], seconds: float, memory: float | None
+) -> list[Tuning]:
+    """An answer for each target file. The budget starts once the models are here."""
+    Session(bench, cells).prepare(announce=False)
+    baselines = [cell for cell in cells if cell.is_baseline]
+    groups = [[cell for cell in cells if cell.baseline == baseline] for baseline in baselines]
+    return [Tuner(bench, group, seconds / len(groups), memory).run() for group in groups]

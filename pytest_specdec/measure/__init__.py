@@ -1,0 +1,1 @@
+"""Schedule requests over servers, audit divergences, and sample the machine."""

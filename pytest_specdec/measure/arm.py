@@ -1,0 +1,77 @@
+"""One server configuration, and the run that its records go to."""
+
+from dataclasses import dataclass, field
+
+from pytest_specdec.analysis.replay import replayed_counts
+from pytest_specdec.analysis.sample import (
+    Pair,
+    Sample,
+    lost_prompts,
+    lost_too_many,
+    paired,
+    usable,
+)
+from pytest_specdec.records import Run
+from pytest_specdec.server.build import Build
+from pytest_specdec.suite import Cell
+
+_PROMPTS_TO_PROVE_DRAFTING = 12
+
+
+@dataclass(eq=False, kw_only=True)
+class Arm:
+    cell: Cell
+    build: Build
+    command: list[str]
+    k_limit: int | None
+    memory_bytes: int
+    run: Run
+    order: list[str]  # every prompt id
+    # Whose replies these are audited against: a cell's baseline, or the old build's baseline.
+    reference: "Arm | None" = None
+    failure: str | None = None
+    absent: bool = False
+    restarts: int = 0
+    _forgiven: int = field(init=False, default=0)
+
+    def __post_init__(self) -> None:
+        # A run that failed for its errors gets another go at them.
+        pairs = self.pairs()
+        lost = lost_prompts(self.run, pairs)
+        if lost_too_many(len(lost), len(lost) + len(pairs)):
+            self._forgiven = len(self.run.failures)
+
+    @property
+    def baseline(self) -> "Arm":
+        return self.reference if self.reference and not self.cell.is_baseline else self
+
+    @property
+    def k(self) -> int:
+        return self.k_limit or 0
+
+    def pairs(self) -> list[Pair]:
+        return paired(self.run, self.baseline.run)
+
+    def sample(self) -> Sample:
+        return Sample.of([pair for pair in usable(self.pairs()) if pair[0].variant == "real"])
+
+    def counts_at(self, k: int) -> Sample:
+        return replayed_counts(usable(self.pairs()), k)
+
+    def lacking(self) -> list[str]:
+        if self.failure or self._never_drafts():
+            return []
+        done = {record.prompt for record, _ in self.pairs()} | {
+            failure.prompt
+            for index, failure in enumerate(self.run.failures)
+            if index >= self._forgiven or failure.cause == "over_context"
+        }
+        return [prompt for prompt in self.order if prompt not in done]
+
+    def _never_drafts(self) -> bool:
+        """No use in going on: the analysis will fail it."""
+        speculation = self.cell.speculation
+        timed = [record for record in self.run.records if not record.is_sentinel]
+        if not speculation or speculation.kind.spec_type.startswith("ngram"):
+            return False
+        return len(timed) >= _PROMPTS_TO_PROVE_DRAFTING and not any(r.draft_n for r in timed)

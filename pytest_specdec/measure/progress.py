@@ -1,0 +1,71 @@
+"""The live line that says what is running and how long is left."""
+
+import shutil
+import sys
+import time
+from typing import Protocol
+
+_LOG_EVERY_S = 30
+
+
+class Screen(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def status(self, text: str) -> None:
+        """Replace the live line. Empty text clears it."""
+
+
+class Terminal:
+    """Standard error. Where that is a log, the live line is written now and then."""
+
+    def __init__(self) -> None:
+        self._live = False
+        self._logged = -float("inf")
+
+    def say(self, text: str) -> None:
+        self.status("")
+        print(text, file=sys.stderr, flush=True)
+
+    def status(self, text: str) -> None:
+        if sys.stderr.isatty() and (text or self._live):
+            width = shutil.get_terminal_size().columns - 1
+            print(f"\r\x1b[K{text[:width]}", end="", file=sys.stderr, flush=True)
+            self._live = bool(text)
+        elif text and time.monotonic() - self._logged > _LOG_EVERY_S:
+            print(text, file=sys.stderr, flush=True)
+            self._logged = time.monotonic()
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+class Progress:
+    def __init__(self, screen: Screen) -> None:
+        self.screen = screen
+        self.remaining = 0  # requests
+        self.may_stop_early = False
+        self.deadline: float | None = None
+        self._done = 0
+        self._spent = 0.0
+        self._mark = time.monotonic()
+
+    def resume(self) -> None:
+        """Time since the last request went on something else than measuring."""
+        self._mark = time.monotonic()
+
+    def advance(self, cell: str, requests: int) -> None:
+        now = time.monotonic()
+        self._spent += now - self._mark
+        self._mark = now
+        self._done += requests
+        self.remaining = max(0, self.remaining - requests)
+        if self.deadline:
+            left = f"{self._done} requests, at most {duration(max(0, self.deadline - now))}"
+        else:
+            estimate = duration(self.remaining * self._spent / self._done)
+            word = "at most" if self.may_stop_early else "about"
+            left = f"{self._done}/{self._done + self.remaining} requests, {word} {estimate}"
+        self.screen.status(f"specdec: {left} left ({cell})")

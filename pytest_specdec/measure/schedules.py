@@ -1,0 +1,76 @@
+"""Which prompts a group runs: all of them, or until each speedup is known well enough."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from pytest_specdec.analysis.speedup import LAUNCH_SIZE, MIN_LAUNCHES, MIN_PROMPTS
+from pytest_specdec.analysis.stopping import Stopping
+from pytest_specdec.measure.arm import Arm
+from pytest_specdec.measure.group import Group
+from pytest_specdec.suite.cells import Speculation
+
+_ONE_LAUNCH_UP_TO = 24  # prompts
+_LAUNCHES = 10
+
+
+def run_every_prompt(group: Group, first: int | None = None) -> None:
+    """The study's fixed protocol, spread over several launches when it is long."""
+    tried: set[str] = set()
+    while True:
+        work = {arm: set(arm.lacking()) - tried for arm in group.arms}
+        wanted = set().union(*work.values())
+        todo = [prompt for prompt in group.prompts[:first] if prompt.id in wanted]
+        if not todo:
+            return
+        batch = todo[: _launch_size(group)]
+        names = {prompt.id for prompt in batch}
+        group.launch(batch, {arm: own & names for arm, own in work.items()})
+        tried |= names
+
+
+def _launch_size(group: Group) -> int:
+    total = len(group.prompts)
+    if group.together and total <= _ONE_LAUNCH_UP_TO:
+        return total
+    size = max(LAUNCH_SIZE, math.ceil(total / _LAUNCHES), group.cheap_launch_size())
+    # Swapped servers run minutes apart, and only several blocks show the noise between them.
+    size = min(size, math.ceil(total / MIN_LAUNCHES))
+    return math.ceil(size / group.block_size) * group.block_size
+
+
+def run_to_precision(group: Group, precision: float) -> dict[Arm, Arm]:
+    """Returns the cells that were replayed, each with the cell that it was replayed from."""
+    if not group.cells:
+        run_every_prompt(group, first=MIN_PROMPTS)
+        return {}
+    order = [prompt.id for prompt in group.prompts]
+    stopping = Stopping(group.cells, _replay_sources(group.cells), order, precision)
+    while True:
+        least = min(group.cheap_launch_size(), len(order) // _LAUNCHES)
+        work = {arm: set(own) for arm, own in stopping.next_launch(least).items()}
+        if not work:
+            return stopping.replayed
+        wanted = set().union(*work.values())
+        group.launch([prompt for prompt in group.prompts if prompt.id in wanted], work)
+
+
+def _replay_sources(cells: list[Arm]) -> dict[Arm, Arm]:
+    """Replay needs a drafter that proposes the same tokens at any k."""
+    sweeps: dict[Speculation, list[Arm]] = defaultdict(list)
+    for arm in cells:
+        spec = arm.cell.speculation
+        eligible = arm.cell.setup.decoding.temperature == 0 and arm.cell.campaign != "workload"
+        if (
+            eligible
+            and spec
+            and spec.kind.token_by_token
+            and spec.p_min == 0
+            and spec.k != "server"
+        ):
+            sweeps[replace(spec, k=0)].append(arm)
+    sources: dict[Arm, Arm] = {}
+    for sweep in sweeps.values():
+        longest = max(sweep, key=lambda arm: arm.k)
+        sources |= {arm: longest for arm in sweep if arm is not longest}
+    return sources

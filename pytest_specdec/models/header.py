@@ -1,0 +1,124 @@
+"""Read a GGUF's header. `gguf.GGUFReader` takes seconds on a vocabulary; this takes 50 ms."""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+
+from pytest_specdec.errors import ModelError
+
+_SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?"}
+_SCALAR_CODES |= {10: "Q", 11: "q", 12: "d"}
+_SPLIT_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Header:
+    fields: dict[str, Any]
+    tensors: dict[str, int]  # name -> number of weights
+
+    @property
+    def architecture(self) -> str:
+        return str(self.fields.get("general.architecture", ""))
+
+    @property
+    def tokens(self) -> list[bytes]:
+        return list(self.fields.get("tokenizer.ggml.tokens", []))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return "tokenizer.chat_template" in self.fields
+
+    def number(self, key: str) -> int:
+        """An architecture's own setting, 0 if unset; the largest, if it varies by layer."""
+        value = self.fields.get(f"{self.architecture}.{key}", 0)
+        return int(max(value, default=0) if isinstance(value, list) else value)
+
+    def kv_bytes(self, ctx: int) -> int:
+        """An upper bound on the F16 KV cache: sliding-window layers need less."""
+        heads = self.number("attention.head_count") or 1
+        width = self.number("attention.key_length") or self.number("embedding_length") // heads
+        kv_heads = self.number("attention.head_count_kv") or heads
+        return 4 * ctx * self.number("block_count") * kv_heads * width
+
+
+def part_names(name: str) -> list[str]:
+    """Every file of the split GGUF that `name` belongs to, first part first."""
+    match = _SPLIT_NAME.fullmatch(name)
+    if not match:
+        return [name]
+    stem, count = match.groups()
+    return [f"{stem}-{part:05d}-of-{count}.gguf" for part in range(1, int(count) + 1)]
+
+
+def read_header(path: Path) -> Header:
+    """Raises ModelError unless the file is a GGUF with all of its tensor data."""
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise ModelError(
+                    f"{path} is not a GGUF file. Download it again (a Git LFS pointer or an "
+                    "error page looks like this), or convert it with convert_hf_to_gguf.py."
+                )
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                header, needed = _Parser(data).parse()
+                complete = len(data) >= needed
+    except OSError as error:
+        raise ModelError(
+            f"Can't read the model {path}: {error.strerror}. Check its path in the suite."
+        ) from error
+    except (struct.error, KeyError, OverflowError):
+        complete = False
+    if not complete:
+        raise ModelError(f"The model {path} is truncated or damaged. Delete it and fetch it again.")
+    return header
+
+
+class _Parser:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self._at = 4
+
+    def parse(self) -> tuple[Header, int]:
+        """The header, and the file size that its tensors need."""
+        _version, tensor_count, field_count = self._take("IQQ")
+        fields: dict[str, Any] = {}
+        for _ in range(field_count):
+            key = self._bytes().decode(errors="replace")
+            value = self._value(self._take("I")[0])
+            fields[key] = value.decode(errors="replace") if isinstance(value, bytes) else value
+        tensors, end = {}, 0
+        for _ in range(tensor_count):
+            name = self._bytes().decode(errors="replace")
+            tensors[name] = math.prod(self._take(f"{self._take('I')[0]}Q"))
+            kind, offset = self._take("IQ")
+            # A type newer than the gguf package is checked up to its offset only.
+            block, block_bytes = GGML_QUANT_SIZES.get(kind, (1, 0))
+            end = max(end, offset + tensors[name] // block * block_bytes)
+        padding = -self._at % fields.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        return Header(fields, tensors), self._at + (padding + end if tensors else 0)
+
+    def _take(self, codes: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + codes, self._data, self._at)
+        self._at += struct.calcsize("<" + codes)
+        return values
+
+    def _bytes(self) -> bytes:
+        (size,) = self._take("Q")
+        self._at += size
+        return self._data[self._at - size : self._at]
+
+    def _value(self, kind: int) -> Any:
+        if kind == GGUFValueType.STRING:
+            return self._bytes()
+        if kind != GGUFValueType.ARRAY:
+            return self._take(_SCALAR_CODES[kind])[0]
+        item, count = self._take("IQ")
+        if item in _SCALAR_CODES:
+            return list(self._take(f"{count}{_SCALAR_CODES[item]}"))
+        return [self._value(item) for _ in range(count)]

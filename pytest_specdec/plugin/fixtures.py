@@ -1,0 +1,114 @@
+"""The fixtures. A test that uses `cell` under a campaign's marker runs once for each cell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from pytest_specdec.analysis.result import CellResult
+    from pytest_specdec.measure.pool import ServerPool
+    from pytest_specdec.plugin.runner import Runner
+    from pytest_specdec.plugin.verdicts import Comparison, GateVerdict
+    from pytest_specdec.suite import Cell
+
+_FIGURES = ("speedup", "speedup_ci", "alpha", "tokens_per_round", "alpha_be", "alpha_be_cost")
+_GATE_FIGURES = ("verdict", "cause", "change", "change_ci")
+
+
+def _runner(request: pytest.FixtureRequest) -> Runner:
+    from pytest_specdec.plugin.runner import Runner
+
+    return Runner.of(request.config)
+
+
+def _properties(source: object, names: tuple[str, ...]) -> dict[str, Any]:
+    """As plain JSON, which xdist needs."""
+    values = {name: getattr(source, name) for name in names}
+    return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items() if v is not None}
+
+
+@pytest.fixture
+def cell(request: pytest.FixtureRequest) -> Cell:
+    """One target, quant, drafter and k; or a baseline."""
+    if not hasattr(request, "param"):
+        pytest.fail(
+            "Mark a test that uses `cell` with a campaign: pytest.mark.final.", pytrace=False
+        )
+    return _runner(request).cell_of(request.node)
+
+
+@pytest.fixture(scope="session")
+def server_pool(request: pytest.FixtureRequest) -> Iterator[ServerPool]:
+    """Owns every llama-server of the session."""
+    pool = _runner(request).session.bench.pool
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def measurement(request: pytest.FixtureRequest, cell: Cell, server_pool: ServerPool) -> CellResult:
+    """The cell's figures, measured once for all of its tests."""
+    result = _runner(request).result(cell)
+    request.node.user_properties += _properties(
+        result, ("id", "status", "tok_per_s", *_FIGURES, "lossless")
+    ).items()
+    if result.status == "absent":
+        pytest.skip(f"absent: {result.reason}")
+    return result
+
+
+@pytest.fixture
+def comparison(request: pytest.FixtureRequest, measurement: CellResult) -> Comparison:
+    """The measurement with its verdicts. Tests that use it don't run for baselines."""
+    from pytest_specdec.plugin.verdicts import Comparison
+
+    return Comparison(**vars(measurement), strict=_runner(request).strict)
+
+
+@pytest.fixture
+def gate_verdict(
+    request: pytest.FixtureRequest, cell: Cell, server_pool: ServerPool
+) -> GateVerdict:
+    """The cell on the new build against the old."""
+    from pytest_specdec.plugin.verdicts import GateVerdict
+
+    runner = _runner(request)
+    runner.result(cell)
+    verdict = runner.session.verdict(cell)
+    request.node.user_properties += _properties(verdict, ("id", *_GATE_FIGURES)).items()
+    return GateVerdict(**vars(verdict), strict=runner.strict)
+
+
+@pytest.fixture
+def specdec_clock(request: pytest.FixtureRequest, cell: Cell) -> list[float]:
+    """The time that pytest-benchmark reads, which `specdec_benchmark` moves."""
+    elapsed = [0.0]
+
+    def server_timings() -> float:
+        return elapsed[0]
+
+    group = f"{cell.campaign} {cell.setup.name}, time for a token"
+    request.node.add_marker(pytest.mark.benchmark(timer=server_timings, group=group))
+    return elapsed
+
+
+@pytest.fixture
+def specdec_benchmark(specdec_clock: list[float], benchmark: Any) -> Callable[[CellResult], None]:
+    """Call it with a measurement for a pytest-benchmark row: a round is one prompt."""
+
+    def record(result: CellResult) -> None:
+        samples = cycle(result.seconds_per_token)
+
+        def one_token() -> None:
+            specdec_clock[0] += next(samples)
+
+        benchmark.extra_info |= {
+            name: getattr(result, name) for name in (*_FIGURES, "lossless", "predicted")
+        }
+        benchmark.pedantic(one_token, rounds=len(result.seconds_per_token))
+
+    return record

@@ -1,0 +1,65 @@
+"""The command-line options, each also an ini key."""
+
+from pathlib import Path
+
+import pytest
+
+MARKERS = {
+    "final": "speedup, losslessness and break-even of each cell",
+    "curves": "acceptance by draft position",
+    "ksweep": "break-even at each draft length",
+    "regression": "the gate between two builds",
+    "workload": "synthetic and look-alike prompts, concurrent users, long inputs",
+}
+_VALUES = {
+    "suite": (
+        "NAME_OR_PATH",
+        "a shipped suite or a TOML file (default: specdec.toml, else default)",
+    ),
+    "server": ("SPEC", "llama-server or its folder, conda:9222 or github:b9222"),
+    "out": ("DIR", "the results folder (default: reports/<suite>)"),
+    "against": ("SPEC_OR_DIR", "the old build or a stored results folder, for -m regression"),
+    "precision": ("SHARE", "stop a cell once its speedup is known to this half-width, say 0.02"),
+    "budget": ("TIME", "how long the gate may measure, say 10m"),
+    "data": ("DIR", "a folder with copies of the suite's GGUF files and benchmarks"),
+    "history": ("FILE", "where gate runs add up (default: history.jsonl in the results folder)"),
+}
+_SWITCHES = {
+    "fresh": "measure again, keeping the earlier data",
+    "strict": "inconclusive counts as failure",
+}
+
+
+def add_to(parser: pytest.Parser) -> None:
+    group = parser.getgroup("specdec", "speculative decoding in llama.cpp")
+    for name, (metavar, meaning) in _VALUES.items():
+        group.addoption(f"--specdec-{name}", metavar=metavar, help=meaning)
+        parser.addini(f"specdec_{name}", meaning)
+    for name, meaning in _SWITCHES.items():
+        group.addoption(f"--specdec-{name}", action="store_true", help=meaning)
+        parser.addini(f"specdec_{name}", meaning, type="bool", default=False)
+
+
+def value(config: pytest.Config, name: str) -> str | None:
+    return config.getoption(f"specdec_{name}") or config.getini(f"specdec_{name}") or None
+
+
+def place(config: pytest.Config, name: str, may_be_a_name: bool = False) -> str | None:
+    """A path on the command line starts from where pytest was run, one in an ini from that file."""
+    given = value(config, name)
+    if given and not config.getoption(f"specdec_{name}") and config.inipath:
+        beside = config.inipath.parent / Path(given).expanduser()
+        return str(beside) if beside.exists() or not may_be_a_name else given
+    return given
+
+
+def campaigns_of(node: pytest.Item) -> list[str]:
+    return [mark.name for mark in node.iter_markers() if mark.name in MARKERS]
+
+
+def controls_workers(config: pytest.Config) -> bool:
+    """xdist's controller collects nothing, so it has to go by the command line."""
+    if not config.pluginmanager.has_plugin("dsession"):
+        return False
+    named = any(config.getoption(f"specdec_{name}") for name in (*_VALUES, *_SWITCHES))
+    return named or any("bench_cases" in Path(arg).absolute().parts for arg in config.args)

@@ -1,0 +1,52 @@
+"""The one process that holds the results folder, and reports at the end."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import pytest
+
+from pytest_specdec.errors import SpecdecError
+from pytest_specdec.jobs.options import Options
+from pytest_specdec.jobs.publish import conclude_run
+from pytest_specdec.measure.progress import Terminal
+from pytest_specdec.store import LocalFiles
+from pytest_specdec.suite import Suite
+
+
+class Owner:
+    def __init__(self, config: pytest.Config, suite: Suite, options: Options) -> None:
+        self._suite, self._options = suite, options
+        self._files: LocalFiles | None = None
+        self._held = ExitStack()
+        self._report: str | None = None
+        self._error: str | None = None
+        self.screen = Terminal()
+        config.add_cleanup(self._held.close)
+
+    def open(self) -> LocalFiles:
+        if self._files is None:
+            files = LocalFiles(self._options.folder_for(self._suite))
+            self._held.enter_context(files.locked())
+            self._files = files
+        return self._files
+
+    def fatal(self, message: str) -> None:
+        self._error = self._error or message
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self.screen.status("")
+        try:
+            if self._files:
+                self._report = conclude_run(self._suite, self._options)[1]
+        except SpecdecError as error:
+            self.fatal(str(error))
+        if self._error:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._report:
+            terminalreporter.write_sep("=", "specdec")
+            terminalreporter.write_line(self._report)
+        if self._error:
+            terminalreporter.write_line(f"ERROR: {self._error}", red=True)

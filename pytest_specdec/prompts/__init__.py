@@ -1,0 +1,1 @@
+"""Prompt sets: their readers, sampling and selection."""

@@ -1,0 +1,51 @@
+"""Prompts made from other prompts, for the workload experiments."""
+
+from dataclasses import replace
+from itertools import count
+
+from pytest_specdec.prompts.prompt import Prompt
+from pytest_specdec.prompts.sampling import draw
+
+SYNTHETIC_KINDS = ("random", "consecutive")
+_CHARS_PER_TOKEN = 7  # generous, since the text is cut to length after tokenizing
+
+
+def with_synthetic(prompts: list[Prompt], seeds: int) -> list[Prompt]:
+    """Each first turn, then its made-up twins, so that they are timed side by side."""
+    mixed = []
+    for prompt in prompts:
+        real = replace(prompt, later_turns=())
+        twins = [(kind, seed) for seed in range(1, seeds + 1) for kind in SYNTHETIC_KINDS]
+        mixed += [
+            real,
+            *(replace(real, id=f"{real.id}@{k}{s}", synthetic=(k, s)) for k, s in twins),
+        ]
+    return mixed
+
+
+def synthetic_ids(prompt: Prompt, length: int, vocabulary: list[int]) -> list[int]:
+    """Uniform tokens, or SPEED-Bench's own kind: consecutive ids from a random offset."""
+    assert prompt.synthetic
+    kind, seed = prompt.synthetic
+    size = len(vocabulary)
+    if kind == "random":
+        return [vocabulary[int(draw(f"{prompt.id}:{i}", seed) * size)] for i in range(length)]
+    offset = int(draw(prompt.id, seed) * size)
+    return [vocabulary[(offset + i) % size] for i in range(length)]
+
+
+def at_length(prompts: list[Prompt], length: int, wanted: int) -> tuple[list[Prompt], bool]:
+    """Prompts padded in front with the set's other text; and whether text had to repeat."""
+    padded, repeats = [], False
+    for index, prompt in enumerate(prompts[:wanted]):
+        parts, size = [prompt.text], len(prompt.text)
+        for step in count(1):
+            if size >= length * _CHARS_PER_TOKEN:
+                break
+            # What lies beyond 4 characters a token is most likely cut off again.
+            repeats |= step >= len(prompts) and size < length * 4
+            parts.append(prompts[(index * len(prompts) // wanted + step) % len(prompts)].text)
+            size += len(parts[-1])
+        messages = (("user", "\n\n".join(reversed(parts))),)
+        padded.append(replace(prompt, messages=messages, later_turns=(), length=length))
+    return padded, repeats

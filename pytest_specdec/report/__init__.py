@@ -1,0 +1,1 @@
+"""Tables, figures, HTML and CI exports, all from one Summary."""

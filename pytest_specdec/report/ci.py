@@ -1,0 +1,91 @@
+"""The gate and the speedups, for CI systems."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pytest_specdec.analysis.result import CellResult
+from pytest_specdec.analysis.summary import GateResult, Summary
+from pytest_specdec.report.formats import as_markdown, markdown_text
+from pytest_specdec.report.gate_report import (
+    drift_sentence,
+    gate_notes,
+    gate_sentence,
+    gate_table,
+    headline,
+)
+from pytest_specdec.report.sentences import cell_sentence
+from pytest_specdec.report.study_tables import overview
+from pytest_specdec.report.table import estimate
+
+_MARKER = "<!-- pytest-specdec -->"  # lets a workflow find its earlier comment
+_COMMENT_LIMIT = 60_000  # GitHub's is 65,536 characters
+
+
+def comment(gate: GateResult) -> str:
+    flagged = [cell for cell in gate.cells if cell.verdict != "unchanged" or cell.notes]
+    flagged.sort(key=lambda cell: cell.verdict != "regressed")
+    lines = [gate_sentence(cell) for cell in flagged] + gate_notes(gate)
+    parts = [
+        f"{_MARKER}\n### Speculative decoding: {markdown_text(headline(gate))}",
+        "\n".join(f"- {markdown_text(line)}" for line in lines),
+        as_markdown(gate_table(gate).without("old tok/s", "new tok/s", "launches")),
+    ]
+    text = "\n\n".join(filter(None, parts))
+    if len(text) > _COMMENT_LIMIT:
+        text = text[:_COMMENT_LIMIT].rpartition("\n")[0] + "\n\nThe rest is in report.md.\n"
+    return text
+
+
+def tell_github(summary: Summary, cells: list[CellResult], gated: bool) -> list[str]:
+    """Adds to the job's summary, and returns the annotations to print."""
+    gate = summary.gate if gated else None
+    others = [cell for cell in cells if cell.entry.campaign != "regression"]
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        parts = [comment(gate)] if gate else []
+        parts += [as_markdown(overview("", others))] if others else []
+        with Path(path).open("a", encoding="utf-8") as file:
+            file.write("\n".join(parts) + "\n")
+    if os.environ.get("GITHUB_ACTIONS") != "true":
+        return []
+    alerts = [
+        ("error", cell_sentence(c)) for c in others if c.status == "failed" or c.lossless == "lossy"
+    ]
+    if gate:
+        levels = {"regressed": "error", "inconclusive": "warning"}
+        alerts += [(levels[c.verdict], gate_sentence(c)) for c in gate.cells if c.verdict in levels]
+        alerts += [("warning", drift_sentence(drift)) for drift in gate.drift]
+    escapes = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+    return [f"::{level} title=specdec::{text.translate(escapes)}" for level, text in alerts]
+
+
+def _series(summary: Summary) -> list[tuple[str, str, float, Any]]:
+    """Name, measure, value and interval. Bigger is better in all."""
+    series = []
+    for cell in summary.cells:
+        name = f"{cell.entry.campaign}/{cell.id}"
+        measures = [("tok/s", cell.tok_per_s, None)]
+        if not cell.is_baseline:
+            measures += [("tokens per round", cell.tokens_per_round, None)]
+        series += [(name, "speedup", cell.speedup, cell.speedup_ci)] if cell.speedup else []
+        series += [(name, measure, value, ci) for measure, value, ci in measures if value]
+    return series
+
+
+def github_action_benchmark(summary: Summary) -> list[dict[str, Any]]:
+    """For its `customBiggerIsBetter` tool."""
+    return [
+        {"name": f"{name} {measure}", "unit": measure.replace("speedup", "x"), "value": value}
+        | ({"range": f"± {(ci[1] - ci[0]) / 2:.3f}", "extra": estimate(value, ci)} if ci else {})
+        for name, measure, value, ci in _series(summary)
+    ]
+
+
+def bencher(summary: Summary) -> dict[str, dict[str, dict[str, float]]]:
+    """The Bencher Metric Format."""
+    found: dict[str, dict[str, dict[str, float]]] = {}
+    for name, measure, value, ci in _series(summary):
+        bounds = {"lower_value": ci[0], "upper_value": ci[1]} if ci else {}
+        slug = measure.replace("tok/s", "throughput").replace(" ", "-")
+        found.setdefault(name, {})[slug] = {"value": value, **bounds}
+    return found

@@ -1,0 +1,93 @@
+"""The gate's result in words and tables."""
+
+from collections import Counter
+
+from pytest_specdec.analysis.drift import Drift
+from pytest_specdec.analysis.gate import differences
+from pytest_specdec.analysis.gate_rule import GateCell
+from pytest_specdec.analysis.summary import GateResult
+from pytest_specdec.report.table import Estimate, Table, estimate, table
+
+_CAUSES = {
+    "acceptance": "fewer drafted tokens are accepted",
+    "round-cost": "rounds got slower, and the baseline didn't",
+    "decode": "plain decoding got slower",
+    "prefill": "the first token takes longer",
+    "output": "the output changed by more than rounding explains",
+    "broken": "it no longer runs",
+}
+_SPECULATION_DEFAULTS = ("k", "p-min", "least draft", "n-gram lookup", "n-gram draft")
+
+
+def headline(gate: GateResult) -> str:
+    counts: Counter[str] = Counter(cell.verdict for cell in gate.cells)
+    order = ("regressed", "inconclusive", "improved", "unchanged")
+    old, new = (
+        config.build if config else "a build that didn't run" for config in (gate.old, gate.new)
+    )
+    tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in order if counts[verdict])
+    return f"{'stored ' * gate.stored}{old} -> {new}: {tally} (tolerance {gate.tolerance:.0%})"
+
+
+def gate_sentence(cell: GateCell) -> str:
+    cause = f" ({cell.cause}: {_CAUSES[cell.cause]})" if cell.cause else ""
+    parts = [f"{cell.id}: {cell.verdict}{cause}."]
+    if cell.change is not None:
+        parts.append(f"Change in {cell.metric}: {estimate(cell.change, cell.change_ci, '+.1%')}.")
+    if cell.cause in ("acceptance", "round-cost") and cell.round_time_change is not None:
+        per_round, round_time = cell.tokens_per_round_change, cell.round_time_change
+        parts.append(f"Tokens per round {per_round:+.1%}, round time {round_time:+.1%}.")
+    if cell.cause == "prefill" or (
+        cell.verdict == "inconclusive" and (cell.ttft_change or 0) > 0.05
+    ):
+        parts.append(f"TTFT {estimate(cell.ttft_change, cell.ttft_change_ci, '+.1%')}.")
+    if cell.verdict == "inconclusive" and cell.more_prompts:
+        parts.append(f"About {cell.more_prompts} more prompts would decide it: raise the budget.")
+    elif cell.verdict == "inconclusive" and cell.launches == 1:
+        parts.append("One launch gives no interval: raise the budget.")
+    return " ".join([*parts, *cell.notes])
+
+
+def drift_sentence(drift: Drift) -> str:
+    return (
+        f"{drift.cell} has drifted by {estimate(drift.change, drift.change_ci, '+.1%')} over "
+        f"{drift.bumps} bumps since {drift.since[:10]}, though no single one regressed."
+    )
+
+
+def gate_notes(gate: GateResult) -> list[str]:
+    notes = [drift_sentence(drift) for drift in gate.drift]
+    if changed := gate.changed_defaults:
+        listed = "; ".join(f"{name}: {old} -> {new}" for name, (old, new) in changed.items())
+        felt = any(name in _SPECULATION_DEFAULTS for name in changed)
+        hint = ' A drafter feels k and p-min when it sets them to "server".' * felt
+        notes.append(f"Changed defaults: {listed}.{hint}")
+    if gate.stored and gate.old and gate.new:
+        differing = " and ".join(differences(gate.new, gate.old))
+        told = f"It has other {differing}." if differing else "Hardware, models and prompts match."
+        notes.append(f"The stored baseline is from {gate.old.date[:10]}. {told}")
+    return notes
+
+
+def gate_table(gate: GateResult) -> Table:
+    return table(
+        "gate",
+        "Gate",
+        gate.cells,
+        [
+            ("cell", "", lambda c: c.id),
+            ("verdict", "", lambda c: c.verdict),
+            ("cause", "", lambda c: c.cause),
+            ("change", "+.1%", lambda c: Estimate(c.change, c.change_ci)),
+            ("could see", ".0%", lambda c: c.detectable),
+            ("n", "d", lambda c: c.prompts),
+            ("launches", "d", lambda c: c.launches),
+            ("tokens per round", "+.1%", lambda c: c.tokens_per_round_change),
+            ("round time", "+.1%", lambda c: c.round_time_change),
+            ("TTFT", "+.1%", lambda c: c.ttft_change),
+            ("old tok/s", ".1f", lambda c: c.old_tok_per_s),
+            ("new tok/s", ".1f", lambda c: c.new_tok_per_s),
+            ("output", "", lambda c: c.output),
+        ],
+        '"Could see" is the smallest loss that this run would probably have called regressed.',
+    )

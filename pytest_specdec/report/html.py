@@ -1,0 +1,23 @@
+"""report.html: one file, with no scripts and nothing to fetch."""
+
+import base64
+from pathlib import Path
+
+import jinja2
+
+from pytest_specdec.report.formats import printable
+from pytest_specdec.report.page import Page
+from pytest_specdec.report.sentences import repeat_commands
+
+
+def as_html(page: Page) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.filters["visible"] = lambda text: printable(text).replace("\n", "↵")
+    return environment.get_template("report.html.j2").render(page=page, repeat=repeat_commands)

@@ -1,0 +1,60 @@
+"""report.md."""
+
+from collections.abc import Iterable, Iterator
+
+from pytest_specdec.report.formats import as_markdown, markdown_code, markdown_text
+from pytest_specdec.report.page import Page
+from pytest_specdec.report.sentences import case_sentence, repeat_commands
+
+_LONGEST_TABLE = 150  # rows
+
+
+def as_report(page: Page) -> str:
+    return "\n\n".join(block.strip() for block in _blocks(page) if block) + "\n"
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {markdown_text(line)}" for line in lines)
+
+
+def _blocks(page: Page) -> Iterator[str]:
+    yield f"# {markdown_text(page.title)}"
+    if page.gate_headline:
+        yield from (f"**{markdown_text(page.gate_headline)}**", _bullets(page.gate_lines))
+    for answer in page.answers:
+        yield f"## Best drafter for {markdown_text(answer.target)}"
+        yield _bullets(
+            f"{p.domain}: {p.cell.id if p.cell else 'no drafter'} ({p.text})" for p in answer.picks
+        )
+        yield markdown_code(
+            "\n".join(f"# {name}\n{line}" for name, line in answer.commands.items())
+        )
+    yield from (f"> **Warning:** {markdown_text(text)}" for text in page.warnings)
+    yield from (f"> {markdown_text(text)}" for text in page.notes)
+    if page.verdicts:
+        yield from ("## Verdicts", _bullets(page.verdicts))
+    for table in page.tables:
+        yield f"## {table.title}"
+        long = len(table.rows) > _LONGEST_TABLE
+        yield (
+            f"{len(table.rows)} rows: [tables/{table.name}.md](tables/{table.name}.md)"
+            if long
+            else as_markdown(table)
+        )
+    if page.plots:
+        yield "## Figures"
+        yield from (
+            f"![{plot.name}](figures/{plot.name}.png)\n\n{plot.caption}" for plot in page.plots
+        )
+    if page.diverged:
+        yield "## Divergences"
+    for cell in page.diverged:
+        assert cell.losslessness
+        worst = case_sentence(cell.losslessness.cases[0])
+        yield markdown_text(
+            f"{cell.id} is {cell.lossless}. Worst case: {worst}. To repeat it, from this folder:"
+        )
+        yield markdown_code(repeat_commands(cell))
+    yield "## Exclusions"
+    yield as_markdown(page.exclusions) if page.exclusions.rows else "Nothing was left out."
+    yield from ("## Provenance", as_markdown(page.provenance))

@@ -1,0 +1,71 @@
+"""What a reader should know before trusting the figures, each with its remedy."""
+
+import re
+from collections.abc import Iterator
+
+from pytest_specdec.analysis.result import CellResult
+
+
+def warnings_for(cells: list[CellResult]) -> list[str]:
+    ran = [cell for cell in cells if cell.status == "ok"]
+    found = [text for cell in ran for text in _about_the_build(cell)]
+    if busy := _some([cell for cell in ran if cell.telemetry.busy]):
+        found.append(
+            f"The device was busy with other work during {busy}. Close other programs, and "
+            "measure again with --specdec-fresh."
+        )
+    if throttled := _some([cell for cell in ran if cell.telemetry.throttled]):
+        found.append(f"The GPU was throttling during {throttled}. Check its cooling and power.")
+    configs = [cell.config for cell in ran if cell.config]
+    if len({(config.build_id, repr(config.hardware)) for config in configs}) > 1:
+        found.append(
+            "These cells ran on different builds or hardware. Each speedup is against its own "
+            "baseline; don't compare tok/s between them."
+        )
+    return list(dict.fromkeys(found))
+
+
+def notes_for(cells: list[CellResult]) -> list[str]:
+    notes = [note for cell in cells for note in cell.entry.notes]
+    if any(cell.launches == 1 and cell.speedup_ci for cell in cells):
+        notes.append(
+            "Intervals from one launch don't cover the luck of a launch. Runs of more than 24 "
+            "prompts take several."
+        )
+    if dates := sorted({c.config.date[:10] for c in cells if c.config and c.entry.reused}):
+        notes.append(f"Results reused from {', '.join(dates)}. --specdec-fresh measures again.")
+    return list(dict.fromkeys(notes))
+
+
+def _some(cells: list[CellResult]) -> str:
+    names = list(dict.fromkeys(cell.id for cell in cells))
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def _about_the_build(cell: CellResult) -> Iterator[str]:
+    if cell.config:
+        machine = cell.config.hardware
+        if machine.idle_gpus:
+            yield unused_gpu(machine.idle_gpus)
+        if not machine.gpus and (text := unused_vectors(cell.system_info, machine.cpu_features)):
+            yield text
+
+
+def unused_gpu(names: list[str]) -> str:
+    return (
+        f"This build doesn't use the machine's GPU ({', '.join(names)}), so these are CPU "
+        "figures. Give a CUDA, Metal or Vulkan build with --specdec-server."
+    )
+
+
+def unused_vectors(system_info: str, cpu_features: list[str]) -> str | None:
+    used = set(re.findall(r"(\w+) = 1\b", system_info))
+    # AVX2 is what matters on x86: a build with it and without AVX-512 is fine.
+    needed = next((name for name in ("AVX2", "AVX", "NEON") if name in cpu_features), None)
+    if not system_info or needed is None or needed in used:
+        return None
+    return (
+        f"This build doesn't use the CPU's vector instructions ({needed}). Checking a draft then "
+        "costs about as much as generating it, so drafting rarely pays. For this machine's real "
+        "figures, use --specdec-server github:latest or a native build."
+    )

@@ -1,0 +1,65 @@
+"""Write everything that is derived from the records."""
+
+from pytest_specdec.analysis.result import CellResult
+from pytest_specdec.analysis.summary import Summary
+from pytest_specdec.report import ci
+from pytest_specdec.report.documents import gate_document, summary_document
+from pytest_specdec.report.formats import as_csv, as_latex, as_markdown
+from pytest_specdec.report.html import as_html
+from pytest_specdec.report.markdown import as_report
+from pytest_specdec.report.page import Page
+from pytest_specdec.report.provenance import model_files
+from pytest_specdec.report.sentences import WORST_CASE
+from pytest_specdec.store import Store
+from pytest_specdec.store.folder import plain
+
+_TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
+
+
+def write_reports(summary: Summary, store: Store) -> None:
+    document = summary_document(summary)
+    store.save_json("summary.json", document)
+    store.save_json("model-hashes.json", {file.name: file.sha256 for file in model_files(summary)})
+    store.save_json("ci/github-action-benchmark.json", ci.github_action_benchmark(summary))
+    store.save_json("ci/bencher.json", ci.bencher(summary))
+    if summary.gate:
+        store.save_json("gate.json", gate_document(summary.gate))
+        store.files.write("ci/comment.md", ci.comment(summary.gate).encode())
+    else:
+        store.files.remove("gate.json")
+        store.files.remove("ci/comment.md")
+    for cell, figures in zip(summary.cells, document["cells"], strict=True):
+        if cell.entry.run and cell.config:
+            store.save_beside(cell.entry.run, "metrics.json", figures)
+            store.save_beside(cell.entry.run, "vram.json", plain(cell.telemetry))
+            _write_worst_case(cell, store)
+    page = Page.of(summary)
+    derived = {f"figures/{plot.name}.png": plot.png for plot in page.plots}
+    for table in [*page.tables, page.exclusions]:
+        for suffix, render in _TABLE_FORMATS.items():
+            derived[f"tables/{table.name}.{suffix}"] = render(table).encode()
+    derived |= {"report.md": as_report(page).encode(), "report.html": as_html(page).encode()}
+    _replace_derived(store, derived)
+
+
+def _replace_derived(store: Store, derived: dict[str, bytes]) -> None:
+    """Our earlier tables and figures go when they no longer apply. A user's own files stay."""
+    listing = ".derived"
+    for name in set(store.files.read(listing).decode().split()) - derived.keys():
+        store.files.remove(name)
+    store.files.write(listing, "\n".join(derived).encode())
+    for name, data in derived.items():
+        store.files.write(name, data)
+
+
+def _write_worst_case(cell: CellResult, store: Store) -> None:
+    if cell.config and cell.losslessness and cell.losslessness.cases:
+        position = cell.losslessness.cases[0].divergence.position
+        request = {
+            "prompt": cell.repeat_ids[: len(cell.repeat_ids) - position],
+            "n_predict": cell.config.decoding["max_tokens"],
+            "temperature": 0,
+            "cache_prompt": False,
+            "return_tokens": True,
+        }
+        store.save_beside(str(cell.entry.run), WORST_CASE, request)

@@ -1,0 +1,146 @@
+"""Runs, which only grow, and the index of cells that points at them."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from pytest_specdec.cache import digest
+from pytest_specdec.errors import StoreError
+from pytest_specdec.records import (
+    Audit,
+    Calibration,
+    Entry,
+    Failure,
+    Launch,
+    Record,
+    Run,
+    RunConfig,
+)
+from pytest_specdec.shell import slug
+from pytest_specdec.store.files import Files
+
+FORMAT = 1
+_T = TypeVar("_T")
+_Line = Record | Failure | Audit | Calibration | Launch
+# The type of a line -> its file, and its list in a Run.
+_LINES: dict[type, tuple[str, str]] = {
+    Record: ("results.jsonl", "records"),
+    Failure: ("errors.jsonl", "failures"),
+    Audit: ("audits.jsonl", "audits"),
+    Calibration: ("calibrations.jsonl", "calibrations"),
+    Launch: ("launches.jsonl", "launches"),
+}
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+def plain(value: object) -> Any:
+    """A dataclass as JSON values, with null for NaN and infinity."""
+    return json.loads(_adapter(type(value)).dump_json(value))
+
+
+class Store:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+
+    def save(self, name: str, value: object) -> None:
+        """Write a dataclass as a JSON document with the format version."""
+        self.save_json(name, {"format": FORMAT, **plain(value)})
+
+    def save_json(self, name: str, value: object) -> None:
+        text = json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)
+        self.files.write(name, f"{text}\n".encode())
+
+    def load(self, name: str, kind: type[_T]) -> _T | None:
+        """None if the document is missing or damaged."""
+        try:
+            document = json.loads(self.files.read(name).decode("utf-8-sig"))
+            if document["format"] > FORMAT:
+                raise StoreError(
+                    f"{name} has results format {document['format']}, and this version reads up "
+                    f"to {FORMAT}. Upgrade pytest-specdec, or use another folder."
+                )
+            value: _T = _adapter(kind).validate_python(document)
+        except (ValueError, KeyError, TypeError):
+            return None
+        return value
+
+    def append_line(self, name: str, value: object) -> None:
+        self.files.append(name, _adapter(type(value)).dump_json(value) + b"\n")
+
+    def read_lines(self, name: str, kind: type[_T]) -> tuple[list[_T], int]:
+        """The whole lines, and the number of torn ones."""
+        values, torn, adapter = [], 0, _adapter(kind)
+        for line in self.files.read(name).splitlines():
+            try:
+                values.append(adapter.validate_json(line))
+            except ValidationError:
+                torn += bool(line.strip())
+        return values, torn
+
+    def create_run(self, config: RunConfig) -> Run:
+        """A new run, numbered after any earlier ones with this key."""
+        number = max(self._numbered(config.key), default=0) + 1
+        run = Run(name=f"{slug(config.cell)}-{config.key}-{number}", config=config)
+        self.save(f"runs/{run.name}/config.json", config)
+        for name in ("results.jsonl", "errors.jsonl"):
+            self.files.append(f"runs/{run.name}/{name}", b"")
+        return run
+
+    def latest_run(self, key: str) -> Run | None:
+        runs = self._numbered(key)
+        return self.run(runs[max(runs)]) if runs else None
+
+    def _numbered(self, key: str) -> dict[int, str]:
+        matches = (re.fullmatch(rf".*-{key}-(\d+)", name) for name in self.files.names("runs"))
+        return {int(match[1]): match[0] for match in matches if match}
+
+    def config(self, run: str | None) -> RunConfig | None:
+        return self.load(f"runs/{run}/config.json", RunConfig) if run else None
+
+    def run(self, name: str | None) -> Run | None:
+        config = self.config(name)
+        if name is None or config is None:
+            return None
+        run = Run(name=name, config=config)
+        for kind, (file, field) in _LINES.items():
+            lines: list[Any]
+            lines, torn = self.read_lines(f"runs/{name}/{file}", kind)
+            getattr(run, field).extend(lines)
+            run.damaged_lines += torn
+        return run
+
+    def add(self, run: Run, line: _Line) -> None:
+        file, field = _LINES[type(line)]
+        self.append_line(f"runs/{run.name}/{file}", line)
+        getattr(run, field).append(line)
+
+    def add_log(self, run: Run, text: str) -> None:
+        self.files.append(f"runs/{run.name}/server.log", text.encode())
+
+    def save_beside(self, run: str, name: str, value: object) -> None:
+        """A file derived from a run's records, for people and scripts. It is never read back."""
+        self.save_json(self.path_beside(run, name), value)
+
+    @staticmethod
+    def path_beside(run: str, name: str) -> str:
+        return f"runs/{run}/{name}"
+
+    def save_entry(self, entry: Entry) -> None:
+        self.save(_entry_name(entry), entry)
+
+    def remove_entry(self, entry: Entry) -> None:
+        self.files.remove(_entry_name(entry))
+
+    def entries(self) -> list[Entry]:
+        found = (self.load(f"cells/{name}", Entry) for name in self.files.names("cells"))
+        return sorted(filter(None, found), key=lambda entry: (entry.order, entry.side))
+
+
+def _entry_name(entry: Entry) -> str:
+    return f"cells/{entry.campaign}-{slug(entry.id)}-{digest([entry.id, entry.side])[:6]}.json"

@@ -1,0 +1,7 @@
+"""Suite file -> validated settings -> cells."""
+
+from pytest_specdec.suite.cells import CAMPAIGNS, Cell, cells_of
+from pytest_specdec.suite.loading import load_suite, parse_suite
+from pytest_specdec.suite.schema import Suite
+
+__all__ = ["CAMPAIGNS", "Cell", "Suite", "cells_of", "load_suite", "parse_suite"]

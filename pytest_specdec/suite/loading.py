@@ -1,0 +1,95 @@
+"""Find and read a suite file."""
+
+import csv
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pytest_specdec.errors import SuiteError
+from pytest_specdec.resources import FIXTURES
+from pytest_specdec.suite.cells import CAMPAIGNS, cells_of
+from pytest_specdec.suite.schema import Suite
+
+OWN_SUITE = "specdec.toml"
+
+
+def shipped_suites() -> list[str]:
+    return sorted(path.stem for path in FIXTURES.glob("*.toml"))
+
+
+def suite_or_default(name_or_path: str | None, *folders: Path) -> Suite:
+    """Without a name: the first specdec.toml in `folders`, else the shipped default."""
+    own = (str(folder / OWN_SUITE) for folder in folders if (folder / OWN_SUITE).is_file())
+    return load_suite(name_or_path or next(own, "default"))
+
+
+def load_suite(name_or_path: str) -> Suite:
+    shipped = name_or_path in shipped_suites()
+    path = FIXTURES / f"{name_or_path}.toml" if shipped else Path(name_or_path).expanduser()
+    try:
+        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SuiteError(
+            f"Can't read the suite {name_or_path}: {error.strerror}. "
+            f"Give a TOML file, or one of: {', '.join(shipped_suites())}."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise SuiteError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise SuiteError(
+            f"{path} is not valid TOML: {error}. Text goes in quotes, and a path with "
+            "backslashes in 'single quotes'."
+        ) from error
+    if "name" not in map(str.lower, data):
+        data["name"] = path.stem
+    return parse_suite(data, path.absolute().parent, str(path))
+
+
+def parse_suite(data: dict[str, Any], folder: Path, source: str) -> Suite:
+    try:
+        suite = Suite.model_validate(data).located_in(folder)
+        for campaign in CAMPAIGNS:
+            cells_of(suite, campaign)
+    except ValidationError as error:
+        raise SuiteError(f"{source}: {_describe(error)}") from error
+    except SuiteError as error:
+        raise SuiteError(f"{source}: {error}") from error
+    return suite
+
+
+def _describe(error: ValidationError) -> str:
+    problems = error.errors()
+    # A list whose only item is wrong is also reported as too short.
+    problems = [problem for problem in problems if problem["type"] != "too_short"] or problems
+    lines = []
+    for problem in problems:
+        place = "".join(f"[{p + 1}]" if isinstance(p, int) else f".{p}" for p in problem["loc"])
+        message = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "missing":
+            message = "this key is required"
+        elif problem["type"] == "too_short":
+            message = "give at least one value"
+        elif problem["type"] != "value_error":
+            message += f", not {problem['input']!r}"
+        lines.append(f"{place[1:]}: {message}" if place else message)
+    return "\n  ".join(lines)
+
+
+def published_figures(suite: Suite) -> dict[tuple[str, str], dict[str, float]]:
+    """Figures to show beside the user's, by campaign and cell id."""
+    if not suite.published:
+        return {}
+    path = suite.folder / suite.published
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return {
+                (row.pop("campaign"), row.pop("id")): {k: float(v) for k, v in row.items() if v}
+                for row in csv.DictReader(file)
+            }
+    except (OSError, KeyError, ValueError, TypeError) as error:
+        raise SuiteError(
+            f"Can't read the published figures in {path} ({error}). It is a comma-separated "
+            "file with the columns campaign and id, then numbers."
+        ) from error
