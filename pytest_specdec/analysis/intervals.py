@@ -27,7 +27,7 @@ class Noise:
         """Welch and Satterthwaite's rule."""
         total = self.variance + other.variance
         spread = self.variance**2 / self.df + other.variance**2 / other.df
-        return Noise(total, total**2 / spread if 0 < spread < math.inf else min(self.df, other.df))
+        return Noise(total, total**2 / spread if 0 < spread < math.inf else self.df)
 
     def times(self, factor: float) -> "Noise":
         return Noise(self.variance * factor**2, self.df)

@@ -10,7 +10,8 @@ from scipy.special import bdtrc
 from pytest_specdec.records import Audit, Calibration, Divergence
 
 _LEAST_NOISE = 0.05  # nats; a short calibration can miss the noise of a nearly exact target
-_MIDDLING_SHARE = 0.2  # of a correct cell's margins, at the very most
+# Margins over so many nats and so many times the noise are at most this share of a correct cell's.
+_TIERS = ((0.3, 4, 0.2), (1.0, 10, 0.01))
 _FALSE_ALARM = 0.001
 _EXAMPLES = 200
 
@@ -38,8 +39,9 @@ class Losslessness:
 
 def margin_limit(noise: float, largest_shift: float, divergences: int, prompts: int) -> float:
     """The largest margin that rounding explains. More near-ties reach further into its tail."""
-    tail = 1.5 * noise * math.log(divergences / _FALSE_ALARM)
-    ceiling = 1.5 + 0.4 * math.log(max(1.0, prompts / 12))
+    tail = 2 * noise * math.log(divergences / _FALSE_ALARM)
+    tail *= max(1.0, divergences / 20) ** 0.15  # it is heavier than an exponential one
+    ceiling = 1.6 + 0.65 * math.log(max(1.0, prompts / 12))
     return max(min(tail, ceiling), 1.5 * largest_shift)
 
 
@@ -83,14 +85,16 @@ def _judge_margins(found: Losslessness, margins: list[float], shifts: list[float
     noise = max(_LEAST_NOISE, sum(shifts) / len(shifts))
     limit = margin_limit(noise, max(shifts), len(margins), found.prompts)
     found = replace(found, noise=noise, limit=limit)
-    worst, middle = max(margins), max(0.3, 4 * noise)
+    worst = max(margins)
     if worst > limit:
         reason = f"a token was {worst:.2f} nats worse than the best; rounding explains {limit:.2f}"
         return replace(found, verdict="lossy", reason=reason)
-    middling = sum(margin > middle for margin in margins)
-    if middling and bdtrc(middling - 1, len(margins), _MIDDLING_SHARE) < _FALSE_ALARM:
-        reason = f"{middling} of {len(margins)} margins are over {middle:.2f} nats: too many"
-        return replace(found, verdict="lossy", reason=reason)
+    for nats, multiple, share in _TIERS:
+        bar = max(nats, multiple * noise)
+        over = sum(margin > bar for margin in margins)
+        if over and bdtrc(over - 1, len(margins), share) < _FALSE_ALARM:
+            reason = f"{over} of {len(margins)} margins are over {bar:.2f} nats: too many"
+            return replace(found, verdict="lossy", reason=reason)
     reason = (
         f"{found.diverged} of {found.prompts} replies differ, by {max(worst, 0):.2f} nats at most; "
         f"rounding explains {limit:.2f}"

@@ -125,8 +125,11 @@ class Sample:
         within = squares_within(cost, self.launch)
         between = (float(cost.var()) * n - within) / (launches - 1)
         typical_size = (n - float(sizes @ sizes) / n) / (launches - 1)
-        variance = max(0.0, (between - within / (n - launches)) / typical_size)
-        return replace(self, launch_noise=Noise(variance, launches - 1))
+        expected = max(within / (n - launches), 1e-12)
+        excess = max(between - expected, expected / 1000)
+        # A difference of two mean squares is known less well than either.
+        df = (launches - 1) * (excess / max(between, expected)) ** 2
+        return replace(self, launch_noise=Noise(excess / typical_size, df))
 
     @property
     def shared_noise(self) -> Noise:

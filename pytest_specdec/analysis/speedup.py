@@ -10,6 +10,7 @@ from pytest_specdec.analysis.sample import Sample, squares_within
 LAUNCH_SIZE = 12
 MIN_PROMPTS = 36  # fewer, and a run stops on a variance that is small by luck
 MIN_LAUNCHES = 3
+_STOPPING_ALLOWANCE = 1.15  # a run tends to stop when its variance happens to look small
 
 
 def speedup(sample: Sample, population: int | None = None) -> tuple[float, Noise]:
@@ -25,6 +26,7 @@ def speedup(sample: Sample, population: int | None = None) -> tuple[float, Noise
     spread = squares_within(influence, sample.stratum) / (n - strata)
     from_prompts = max(0.0, spread - float(sample.round_cost.var(ddof=1)))
     variance = (spread - from_prompts * min(1, n / population)) / n
+    variance *= _STOPPING_ALLOWANCE if n < population else 1
     return ratio, Noise(variance, n - strata) + sample.shared_noise
 
 

@@ -39,8 +39,9 @@ def write_bug_report(found: Bisection, store: Store) -> str:
             ("against the good end", "", lambda step: step.detail),
         ],
     )
+    title = f"{found.cell.id}: {found.fault.cause} regression in {found.first_bad}"
     blocks = [
-        f"# {markdown_text(f'{found.cell.id}: {found.fault.cause} regression in {found.first_bad}')}",
+        f"# {markdown_text(title)}",
         markdown_text(conclusion(found)),
         markdown_text(f"Between the two ends: {gate_sentence(found.fault)}"),
         *_how_to_see_it(found),

@@ -15,7 +15,7 @@ from pytest_specdec.suite.schema import is_safetensors_repo
 
 # Decoding reads the weights once for each token. The study's card did so at 270 GB/s.
 _GPU_BYTES_PER_S = 270e9
-_CPU_BYTES_PER_S_PER_THREAD = 2e9
+_CPU_BYTES_PER_S_PER_THREAD = 1.5e9
 _CPU_BYTES_PER_S_MOST = 30e9
 _CONVERSION_ROOM = 3  # the download, its F16 and the quants
 
@@ -67,8 +67,7 @@ def forecast(inputs: Inputs, cells: Sequence[Cell], build: Build) -> Forecast:
     def size(ref: ModelRef) -> float:
         if model := inputs.on_disk(ref):
             return model.bytes
-        whole = sum(filter(None, downloads[ref].values()))
-        return whole / 2 if is_safetensors_repo(ref.model) else whole
+        return inputs.source(ref).expected_bytes(downloads[ref])
 
     read = [counts[setup] * setup.decoding.max_tokens * size(setup.model) for setup in runs]
     device = inputs.device(build)

@@ -21,7 +21,7 @@ from pytest_specdec.server.build import Build
 from pytest_specdec.server.locate import find_build
 from pytest_specdec.suite import Cell, cells_of
 
-_LAUNCHES_IN_BUDGET = 5  # a short budget buys short launches, since the interval is over them
+_LEAST_LAUNCHES = 5
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,8 @@ class GroupGate:
         settings, prompts = self._bench.suite.gate, self._comparable_prompts()
         group = self._group = self._bench.group([arm for _, arm in self._arms], self._prompts)
         deadline, position = time.monotonic() + seconds, 0
-        slot = seconds / min(settings.launches, _LAUNCHES_IN_BUDGET)
+        # The interval is over launches, so a short budget buys short ones, not few.
+        slot = seconds / settings.launches
         wanted = {cell.id for cell in self._cells}
         for _ in range(settings.launches):
             began = time.monotonic()
@@ -146,6 +147,7 @@ class GroupGate:
                     self._bench.conclude(entry, arm)
             wanted = {cell.id for cell in self._judge(finished=False) if is_open(cell)}
             loading = sum(arm.run.launches[-1].load_s for arm in arms if arm.run.launches)
+            slot = max(slot, min(3 * loading, seconds / _LEAST_LAUNCHES))
             shortest = loading + max(0, time.monotonic() - began - loading) / done
             if not wanted or time.monotonic() + shortest > deadline:
                 return

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from pytest_specdec.errors import RequestError, ServerError, UnsupportedError
 from pytest_specdec.measure.arm import Arm
+from pytest_specdec.measure.idle import Spinners
 from pytest_specdec.measure.telemetry import Meter
 from pytest_specdec.records import Launch
 from pytest_specdec.server import log
@@ -29,6 +30,7 @@ class Server:
     process: ServerProcess
     client: Client
     meter: Meter
+    spinners: Spinners
     k_limit: int | None
 
 
@@ -80,7 +82,13 @@ class ServerPool:
             k_limit=k_limit,
         )
         self._store.add(arm.run, line)
-        return Server(process, client, Meter(process.pid, device), k_limit)
+        family = process.family()
+        spinners = Spinners([] if device.gpus else family)
+        return Server(process, client, Meter(family, device), spinners, k_limit)
+
+    def give_way_to(self, arm: Arm) -> None:
+        for other, server in self.running.items():
+            server.spinners.pause(other is not arm)
 
     def stop(self, arm: Arm) -> str:
         """Returns the server's log."""

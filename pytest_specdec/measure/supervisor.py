@@ -28,6 +28,7 @@ class Supervisor:
 
     def server(self, arm: Arm, may_be_crowded: bool = False) -> Server | None:
         """The arm's server, started if need be. None once the arm has failed."""
+        self.pool.give_way_to(arm)
         if arm.failure is None and arm not in self.pool.running:
             try:
                 self.pool.start(arm, self._device, self.launch)

@@ -28,12 +28,8 @@ def _total(values: Iterable[float | None], unit: float) -> float | None:
 
 
 class Meter:
-    def __init__(self, pid: int, device: Device) -> None:
-        self._device = device
-        self._processes: list[psutil.Process] = []
-        with suppress(psutil.Error):
-            server = psutil.Process(pid)
-            self._processes = [server, *server.children(recursive=True)]
+    def __init__(self, processes: list[psutil.Process], device: Device) -> None:
+        self._device, self._processes = device, processes
         self._pids = {process.pid for process in self._processes}
         # Where the driver lists the process settles which cards it is on, whatever their order.
         listing = [card for card in all_cards() if self._vram_on(card)] if device.gpus else []

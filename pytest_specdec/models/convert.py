@@ -45,7 +45,9 @@ def convert(settings: Settings, weights: list[Path], name: str, output: Path) ->
     _add_tokenizer(writer, settings, "smollm" if arch == "llama" else "gpt-2")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[arch.upper()], layers)
     with progress_bar() as bar:
-        task = bar.add_task(f"Converting {name}", total=sum(f.stat().st_size for f in weights))
+        task = bar.add_task(
+            "Converting " + name.rpartition("/")[2], total=sum(f.stat().st_size for f in weights)
+        )
         for source, tensor in _tensors(weights):
             bar.advance(task, tensor.nbytes)
             if source.endswith(_GPT2_MASKS):

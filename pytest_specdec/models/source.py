@@ -82,6 +82,12 @@ class ModelSource:
             if not cached_hub_file(self._repo, name)
         }
 
+    def expected_bytes(self, downloads: dict[str, int | None]) -> float:
+        """Of a model that isn't here yet; 0 if unknown. A quant is about half of its source."""
+        here = cached_hub_file(str(self._repo), _WEIGHTS) if self._converted else None
+        whole = here.stat().st_size if here else sum(filter(None, downloads.values()))
+        return whole / 2 if self._converted else whole
+
     def fetch(self, find_quantizer: Callable[[], Path]) -> Model:
         if model := self.on_disk():
             return model

@@ -36,6 +36,11 @@ class Controller:
 
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
         self._workers_on = Counter(map(_host, specs))
+        if not (self._config.getoption("rsyncdir", None) or self._config.getini("rsyncdirs")):
+            # Without rsync, xdist refuses to send a remote worker any argument that is a path.
+            patch = pytest.MonkeyPatch()
+            patch.setattr("xdist.workermanage.make_reltoroot", lambda _, args: args)
+            self._config.add_cleanup(patch.undo)
 
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> GroupScheduling:
         return GroupScheduling(config, log, self._suite)

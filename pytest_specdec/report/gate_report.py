@@ -42,9 +42,9 @@ def gate_sentence(cell: GateCell) -> str:
     ):
         parts.append(f"TTFT {estimate(cell.ttft_change, cell.ttft_change_ci, '+.1%')}.")
     if cell.verdict == "inconclusive" and cell.more_prompts:
-        parts.append(f"About {cell.more_prompts} more prompts would decide it: raise the budget.")
+        parts.append(f"It would take about {cell.more_prompts} more prompts.")
     elif cell.verdict == "inconclusive" and cell.launches == 1:
-        parts.append("One launch gives no interval: raise the budget.")
+        parts.append("One launch gives no interval.")
     return " ".join([*parts, *cell.notes])
 
 
@@ -57,6 +57,8 @@ def drift_sentence(drift: Drift) -> str:
 
 def gate_notes(gate: GateResult) -> list[str]:
     notes = [drift_sentence(drift) for drift in gate.drift]
+    if any(cell.verdict == "inconclusive" and cell.launches for cell in gate.cells):
+        notes.append("For more prompts, raise --specdec-budget, and then [gate] launches.")
     if changed := gate.changed_defaults:
         listed = "; ".join(f"{name}: {old} -> {new}" for name, (old, new) in changed.items())
         felt = any(name in _SPECULATION_DEFAULTS for name in changed)

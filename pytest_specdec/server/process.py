@@ -8,17 +8,23 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import psutil
+
 from pytest_specdec.errors import ServerError
 from pytest_specdec.server.build import child_environment
 
 _WATCHDOG = Path(__file__).with_name("watchdog.py")
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
 class ServerProcess:
     def __init__(self, command: Sequence[str], cpus: Sequence[int] = ()) -> None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port: int = probe.getsockname()[1]
+        self.port = free_port()
         self.command = [*command, "--port", str(self.port)]
         # Appending, so that our reads never move the place where the server writes.
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by stop)
@@ -32,6 +38,14 @@ class ServerProcess:
         )
         assert self._watchdog.stdout
         self.pid = int(self._watchdog.stdout.readline() or 0)
+
+    def family(self) -> list[psutil.Process]:
+        """The server, and its children if it is a wrapper."""
+        try:
+            server = psutil.Process(self.pid)
+            return [server, *server.children(recursive=True)]
+        except psutil.Error:
+            return []
 
     def has_exited(self, within: float = 0) -> bool:
         try:

@@ -1,0 +1,79 @@
+"""The statistical claims in the docs, by simulation: python -m scripts.simulate [PART ...]"""
+
+import sys
+from collections import Counter
+
+import numpy as np
+
+from tests.support import truth
+from tests.support.paper_cost import paper_trial
+
+
+def coverage():
+    designs = [
+        (12, 1, 0),
+        (36, 3, truth.LAUNCH_SD),
+        (180, 10, truth.LAUNCH_SD),
+        (180, 1, truth.LAUNCH_SD),
+    ]
+    for prompts, launches, launch_sd in designs:
+        found = truth.coverage(prompts, launches, launch_sd)
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in found.items())
+        print(f"{prompts} prompts, {launches} launches, launch sd {launch_sd}: {shares}")
+
+
+def lossless():
+    for prompts, repeats in ((12, 2000), (1474, 500)):
+        print(
+            f"{prompts} prompts, correct, called lossy: {truth.lossy_rate(prompts, None, repeats):.2%}"
+        )
+        print(f"  one in twelve has a token 2 nats off: {truth.lossy_rate(prompts, 2.0, 500):.2%}")
+
+
+def gate():
+    runs = list(truth.gate_trials(1000))
+    false = np.mean([any(c.verdict == "regressed" for c in cells.values()) for cells, _ in runs])
+    naive = np.mean([any(failed.values()) for _, failed in runs])
+    verdicts = Counter(cell.verdict for cells, _ in runs for cell in cells.values())
+    print(
+        f"no change: a false alarm in {false:.1%} of runs; mean:5% in {naive:.1%}; {dict(verdicts)}"
+    )
+    for fault, cause in (({"round_time": 1.1}, "round-cost"), ({"per_round": 0.9}, "acceptance")):
+        runs = list(truth.gate_trials(1000, **fault))
+        caught = np.mean([cells["a1"].cause == cause for cells, _ in runs])
+        missed = np.mean([not failed["a1"] for _, failed in runs])
+        print(f"{fault}: caught as {cause} in {caught:.1%}; mean:5% misses {missed:.1%}")
+
+
+def tune():
+    rng = np.random.default_rng(4)
+    shares, costs = np.array([truth.tune_trial(rng) for _ in range(1000)]).T
+    print(
+        f"within 3% of the best: {np.mean(shares >= 0.97):.1%}, at {costs.max():.1%} of the grid's tokens"
+    )
+
+
+def precision():
+    for half_width, prompt_sd, repeats in (
+        (0.02, 0.02, 500),
+        (0.05, 0.02, 500),
+        (0.02, 0.095, 100),
+        (0.05, 0.095, 100),
+    ):
+        rng = np.random.default_rng(5)
+        trials = [paper_trial(rng, half_width, prompt_sd) for _ in range(repeats)]
+        fixed, spent = (sum((trial[part] for trial in trials), Counter()) for part in (0, 1))
+        covered, replayed = np.array([outcome for trial in trials for outcome in trial[2]]).T
+        print(
+            f"±{half_width:.0%}, timing sd {prompt_sd:.1%}, {repeats} repeats: "
+            f"{fixed.total() / spent.total():.1f} times fewer than {fixed.total() / repeats:,.0f} tokens; "
+            f"coverage {covered.mean():.1%} (replayed cells {covered[replayed].mean():.1%})"
+        )
+        print("  " + ", ".join(f"{use} {n / spent.total():.1%}" for use, n in spent.most_common()))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (coverage, lossless, gate, tune, precision)}
+    for name in sys.argv[1:] or parts:
+        print(f"== {name}")
+        parts[name]()

@@ -1,0 +1,164 @@
+"""A folder with models, prompts, builds and a suite, and the ways to run it."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gguf
+import numpy as np
+import psutil
+from click.testing import CliRunner
+
+from pytest_specdec.cli import main
+from pytest_specdec.jobs.options import Options
+from pytest_specdec.jobs.publish import conclude_run
+from pytest_specdec.jobs.session import Session
+from pytest_specdec.jobs.standalone import open_workbench
+from pytest_specdec.suite import cells_of, load_suite
+
+ROOT = Path(__file__).parents[2]
+DRAFTER = '[[target.drafter]]\nname = "small"\nmodel = "draft.gguf"\n'
+NGRAM = '[[target.drafter]]\nname = "ngram"\nkind = "ngram-simple"\n'
+CELL, SOLO = "t-small-k3", "t-solo"
+
+
+def write_gguf(path, architecture="llama", vocabulary=300, tensors=("weight",), **numbers):
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_name(Path(path).name)
+    for key, value in ({"context_length": 4096, "block_count": 2} | numbers).items():
+        writer.add_uint32(f"{architecture}.{key}", value)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list([f"t{index}" for index in range(vocabulary)])
+    writer.add_token_types([3] * 40 + [1] * (vocabulary - 40))
+    writer.add_chat_template("{{ messages }}")
+    for name in tensors:
+        writer.add_tensor(name, np.ones((8, 32), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def write_program(folder, module, settings, python_flags=""):
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / "llama-server"
+    path.write_text(
+        f"#!{sys.executable}{python_flags}\nimport sys\nsys.path.insert(0, {str(ROOT)!r})\n"
+        f"from tests.support.{module} import main\nmain({settings!r})\n"
+    )
+    path.chmod(0o755)
+    return path
+
+
+def write_standin(folder, **truth):
+    return write_program(folder, "standin", truth, " -S")
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder, self.out = folder, folder / "out"
+        write_gguf(folder / "target.gguf")
+        write_gguf(folder / "draft.gguf")
+        (folder / "bench_cases").mkdir()
+        for path in (ROOT / "bench_cases").glob("*.py"):
+            (folder / "bench_cases" / path.name).write_text(path.read_text())
+        self.build()
+        self.prompts(12)
+        self.suite()
+
+    def build(self, name="build", **truth):
+        return str(write_standin(self.folder / name, **truth))
+
+    def faults(self, **faults):
+        (self.folder / "build" / "faults.json").write_text(json.dumps(faults))
+
+    def prompts(self, count, *extra):
+        domains = ("math", "code", "chat")
+        rows = [
+            {"id": f"p{i}", "prompt": f"question <{i}>", "domain": domains[i % 3]}
+            for i in range(count)
+        ]
+        (self.folder / "prompts.jsonl").write_text(
+            "".join(json.dumps(r) + "\n" for r in [*rows, *extra])
+        )
+
+    def suite(
+        self,
+        drafters=DRAFTER,
+        tables="",
+        target='model = "target.gguf"',
+        decoding="max_tokens = 48",
+    ):
+        (self.folder / "specdec.toml").write_text(
+            f'name = "lab"\nserver = "build"\n[decoding]\n{decoding}\n[prompts]\nsets = "prompts.jsonl"\n'
+            f'{tables}\n[[target]]\nname = "t"\n{target}\n{drafters}'
+        )
+
+    def run(self, *campaigns, **options):
+        """In this process. Returns summary.json's cells by id."""
+        suite = load_suite(str(self.folder / "specdec.toml"))
+        options = Options(**{"root": self.folder, "out": self.out} | options)
+        cells = [cell for campaign in campaigns or ["final"] for cell in cells_of(suite, campaign)]
+        with open_workbench(suite, options) as bench:
+            session = Session(bench, cells)
+            session.prepare()
+            for cell in cells:
+                session.result(cell)
+            _, self.printed = conclude_run(suite, options)
+        return self.cells()
+
+    def gate(self, against, **options):
+        self.run("regression", against=str(against), **options)
+        return {cell["id"]: cell for cell in self.read("gate.json")["cells"]}
+
+    def read(self, name):
+        def refuse(constant):
+            raise AssertionError(f"{constant} is not JSON")
+
+        return json.loads((self.out / name).read_text(), parse_constant=refuse)
+
+    def cells(self):
+        return {cell["id"]: cell for cell in self.read("summary.json")["cells"]}
+
+    def journal(self, event, build="build"):
+        path = self.folder / build / "journal.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+
+    def start_pytest(self, *arguments, **settings):
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "bench_cases",
+            f"--specdec-out={self.out}",
+            *arguments,
+        ]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, cwd=self.folder, **pipes, **settings)
+
+    def pytest(self, *arguments, **settings):
+        process = self.start_pytest(*arguments, **settings)
+        output = process.communicate(timeout=600)[0]
+        return process.returncode, output
+
+    def specdec(self, *arguments):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        return result.exit_code, result.output

@@ -1,0 +1,254 @@
+"""A stand-in llama-server with recent flags, known truth and faults. It reports times without
+sleeping. Standard library only, so that it starts quickly."""
+
+import json
+import os
+import random
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+END_OF_TEXT, REPLY_STARTS, BYTE_OFFSET = 2, 1, 3
+NEAR_TIE, WRONG = 1, 2  # the token so many ids above the best one is that
+KINDS = (
+    "none,draft-simple,draft-eagle3,draft-dflash,draft-dspark,draft-mtp,draft-novel,"
+    "ngram-simple,ngram-map-k,ngram-map-k4v,ngram-mod,ngram-cache"
+)
+DEFAULTS = {"token_ms": 20.0, "round_ms": 30.0, "prefill_ms": 1.0, "agreement": 0.7, "spread": 0.2}
+_FLAGS = """-m, --model FNAME|--host HOST|--port PORT|-c, --ctx-size N|-np, --parallel N
+-t, --threads N|-tb, --threads-batch N|-dev, --device DEV|-ngl, --gpu-layers N|--list-devices
+-cram, --cache-ram N|-fit, --fit [on,off]|--jinja|-rea, --reasoning [on,off]|-fa, --flash-attn X
+--spec-draft-model, -md FNAME|--spec-draft-device, -devd DEV|--spec-draft-ngl, -ngld N
+--spec-draft-threads, -td N|--spec-draft-threads-batch, -tbd N|--spec-draft-n-min N
+--spec-ngram-simple-size-n N|--spec-ngram-simple-size-m N|--spec-ngram-mod-n-max N
+--spec-ngram-mod-n-min N|--spec-ngram-mod-n-match N|--spec-ngram-map-k-size-m N"""
+
+
+def help_text(build):
+    lines = [f"{flag:<40}a setting" for flag in _FLAGS.replace("\n", "|").split("|")]
+    lines += [
+        f"--spec-type {build.get('kinds', KINDS)}\n{'':40}types to use (default: none)",
+        f"{'--spec-draft-n-max N':<40}tokens to draft (default: {build.get('default_k', 3)})",
+        f"{'--spec-draft-p-min P':<40}least probability (default: {build.get('default_p', 0):.2f})",
+        f"{'--draft, --draft-max N':<40}the argument has been removed. use --spec-draft-n-max",
+    ]
+    return "\n".join(lines)
+
+
+def advance(state, token):
+    return (state * 1000003 + token + 1) % (2**61 - 1)
+
+
+def state_of(tokens):
+    state = 7
+    for token in tokens:
+        state = advance(state, token)
+    return state
+
+
+def best_token(state):
+    return 36 + state % 89
+
+
+def play_rounds(seed, length, k, agreement, spread):
+    """Drafted and accepted counts. Agreement at a position is the same at every k."""
+    rng = random.Random(seed)
+    chance = agreement + spread * (2 * rng.random() - 1)
+    agrees = [rng.random() < chance for _ in range(length)]
+    rounds, position = [], 1
+    while position < length:
+        size, kept = min(k, length - position - 1), 0
+        while kept < size and agrees[position + kept]:
+            kept += 1
+        rounds.append((size, kept))
+        position += kept + 1
+    return rounds
+
+
+def stream_body(tokens, pieces, rounds, final):
+    """As b9222 and later stream: a chunk for each token, with the running counters."""
+    counters, drafted, accepted = [(0, 0)], 0, 0
+    for size, kept in rounds:
+        drafted, accepted = drafted + size, accepted + kept
+        counters += [(drafted, accepted)] * (kept + 1)
+    lines = [
+        f'data: {{"content":{json.dumps(piece)},"tokens":[{token}],"stop":false,"timings":'
+        f'{{"predicted_n":{n},"draft_n":{drafted},"draft_n_accepted":{accepted}}}}}'
+        for n, (token, piece, (drafted, accepted)) in enumerate(
+            zip(tokens, pieces, counters, strict=False), 1
+        )
+    ]
+    return "\n\n".join([*lines, f"data: {json.dumps(final | {'tokens': [], 'content': ''})}", ""])
+
+
+def text_of(tokens):
+    return bytes(t - BYTE_OFFSET for t in tokens if 0 <= t - BYTE_OFFSET < 256).decode(
+        errors="replace"
+    )
+
+
+class Model:
+    def __init__(self, build, folder, arguments):
+        def given(flag, default=None):
+            return arguments[arguments.index(flag) + 1] if flag in arguments else default
+
+        self.build, self.folder = build, folder
+        self.kind = given("--spec-type")
+        k = given("--spec-draft-n-max") or given("--spec-ngram-simple-size-m")
+        self.k = int(k or build.get("default_k", 3)) if self.kind else 0
+        p_min = float(given("--spec-draft-p-min", build.get("default_p", 0)))
+        self.ctx = int(given("-c")) // int(given("-np"))
+        names = [Path(given(flag, "")).name for flag in ("-m", "-md")]
+        key = "|".join([*names, str(self.k), f"{p_min:g}", str(self.ctx)])
+        self.truth = DEFAULTS | build | build.get("cells", {}).get(key, {})
+        self.truth["agreement"] -= self.truth.get("p_min_costs", 0) * p_min
+        self.luck = random.gauss(1, self.truth.get("launch_sd", 0))
+        if self.kind in ("draft-dflash", "draft-dspark") and self.k > build.get("block", 99):
+            self.k = build["block"]
+            print(f"requested draft size exceeds the trained block size 8 -- clamping to {self.k}")
+
+    def faults(self):
+        """Read at each request, so that a test can change them without changing the build."""
+        path = self.folder / "faults.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    def note(self, **facts):
+        if self.build.get("journal", True):
+            with (self.folder / "journal.jsonl").open("a") as file:
+                file.write(json.dumps({"pid": os.getpid(), "time": time.time(), **facts}) + "\n")
+
+    def generate(self, prompt, count, asked):
+        so_far = prompt[::-1].index(REPLY_STARTS) if REPLY_STARTS in prompt else 0
+        chosen = self.kind and self.truth.get("faulty_prompt", "") in asked
+        swaps = self.truth.get("swaps", {}) if chosen else {}
+        swaps = swaps if self.kind else self.truth.get("baseline_swaps", {})
+        end = self.truth.get("ends_at", 10**9)
+        runs_on = chosen and self.truth.get("runs_on")
+        state, tokens = state_of(prompt), []
+        for position in range(so_far, so_far + count):
+            token = best_token(state) + swaps.get(str(position), 0)
+            tokens.append(END_OF_TEXT if position == end else token)
+            if position == end and not runs_on:
+                return tokens, "eos"
+            state = advance(state, tokens[-1])
+        return tokens, "limit"
+
+    def probabilities(self, prompt, tokens):
+        entries, state = [], state_of(prompt)
+        for token in tokens:
+            best = best_token(state)
+            rounding = random.Random(state).gauss(0, 0.05) if len(tokens) > 1 else 0
+            logprobs = {best: -0.7, best + NEAR_TIE: -0.8 - abs(rounding), best + WRONG: -3.2}
+            top = [{"id": i, "logprob": value} for i, value in logprobs.items()]
+            entries.append({"id": token, "top_logprobs": top})
+            state = advance(state, token)
+        return entries
+
+    def complete(self, request):
+        prompt, truth = request["prompt"], self.truth
+        if len(prompt) >= self.ctx:
+            return 400, {"error": {"type": "exceed_context_size_error", "message": "too long"}}
+        asked, started = text_of(prompt), time.time()
+        if refusal := self.misbehave(request, asked):
+            return refusal
+        tokens, stop = self.generate(prompt, max(1, request["n_predict"]), asked)
+        if request.get("temperature"):
+            tokens = [random.randrange(36, 125) for _ in tokens]
+        if truth.get("sentinel_on", "\0") in asked:
+            tokens = tokens[:1]
+        k = 0 if truth.get("no_drafts") else self.k
+        rounds = play_rounds(state_of(prompt), len(tokens), k, truth["agreement"], truth["spread"])
+        if self.kind and truth.get("plain_pass_between"):
+            rounds = [(k, 1), (0, 0)] * (len(tokens) // 3) + [(0, 0)] * 2 if k < 4 else rounds
+        each = truth["round_ms"] + truth.get("ms_per_k", 0) * k if k else truth["token_ms"]
+        noise = self.luck * random.gauss(1, truth.get("noise_sd", 0))
+        timings = {
+            "prompt_n": len(prompt),
+            "prompt_ms": 10 + truth["prefill_ms"] * len(prompt),
+            "predicted_n": len(tokens),
+            "predicted_ms": len(rounds) * each * noise,
+            "draft_n": sum(size for size, _ in rounds),
+            "draft_n_accepted": sum(kept for _, kept in rounds),
+        }
+        answer = {"stop": True, "stop_type": stop, "timings": timings, "tokens": tokens}
+        if request.get("n_probs"):
+            answer["completion_probabilities"] = self.probabilities(prompt, tokens)
+        if not request.get("stream"):
+            return 200, answer
+        self.note(event="timed", asked=asked, k=self.k, started=started)
+        return 200, stream_body(
+            tokens, [chr(max(32, t - BYTE_OFFSET)) for t in tokens], rounds, answer
+        )
+
+    def misbehave(self, request, asked):
+        faults = self.faults()
+        if request.get("n_probs") and faults.get("no_probabilities"):
+            return 500, {"error": {"message": "no probabilities"}}
+        if not request.get("stream"):
+            return None
+        time.sleep(faults.get("sleep", 0))
+        fault = faults.get("cell" if self.kind else "baseline", {})
+        if not fault or fault["on"] not in asked:
+            return None
+        if fault.get("once"):
+            (self.folder / "faults.json").unlink()
+        if fault["do"] == "crash":
+            print("GGML_ASSERT(drafts are sane) failed", flush=True)
+            os._exit(134)
+        if fault["do"] == "hang":
+            time.sleep(3600)
+        return 500, {"error": {"message": "it went wrong"}}
+
+    def answer(self, path, request):
+        if path == "/apply-template":
+            chat = "".join(f"{m['role']}: {m['content']}\n" for m in request["messages"])
+            return 200, {"prompt": chat + "\x01"}
+        if path == "/tokenize":
+            data = request["content"].encode()
+            return 200, {"tokens": [b if b == REPLY_STARTS else b + BYTE_OFFSET for b in data]}
+        if path == "/detokenize":
+            return 200, {"content": self.truth.get("says", "") + text_of(request["tokens"])}
+        return self.complete(request)
+
+
+def serve(port, answer):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(*answer(self.path, None))
+
+        def do_POST(self):
+            self.reply(
+                *answer(self.path, json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            )
+
+        def reply(self, status, body):
+            data = (body if isinstance(body, str) else json.dumps(body)).encode()
+            self.send_response(status)
+            self.send_header("content-length", str(len(data)))
+            self.end_headers()
+            self.wfile.write(data)
+
+        def log_message(self, *_):
+            pass
+
+    ThreadingHTTPServer.request_queue_size = 64
+    ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()
+
+
+def main(build):
+    arguments, folder = sys.argv[1:], Path(sys.argv[0]).parent
+    sys.stdout.reconfigure(line_buffering=True)
+    if "--help" in arguments:
+        return print(help_text(build))
+    if "--list-devices" in arguments:
+        return print("\n  ".join(["Available devices:", *build.get("devices", [])]))
+    model = Model(build, folder, arguments)
+    environment = [name for name in os.environ if name.startswith("LLAMA_")]
+    cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    model.note(event="start", arguments=arguments, environment=environment, cpus=cpus)
+    print("system_info: CPU : AVX = 1 | AVX2 = 1 | NEON = 1 |")
+    if build.get("wont_start_with", "\0") in " ".join(arguments):
+        sys.exit("error loading model: tensor 'blk.0' is missing")
+    port = int(arguments[arguments.index("--port") + 1])
+    return serve(port, lambda path, body: model.answer(path, body) if body else (200, {}))

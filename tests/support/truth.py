@@ -1,0 +1,180 @@
+"""Simulations from known truth, for the tests and for scripts/simulate.py."""
+
+import math
+from functools import cache
+
+import numpy as np
+
+from pytest_specdec.analysis import race
+from pytest_specdec.analysis.changes import Changes
+from pytest_specdec.analysis.figures import cell_figures
+from pytest_specdec.analysis.gate_rule import judge_group
+from pytest_specdec.analysis.lossless import judge
+from pytest_specdec.analysis.sample import Sample
+from pytest_specdec.records import Audit, Calibration, Divergence, GateRule
+from tests.support.standin import play_rounds
+
+PROMPT_SD, LAUNCH_SD = 0.095, 0.028  # of a pair
+
+
+def sample_of(tokens, rounds, drafted, speed, base_speed, launch, stratum=None, prompt=None):
+    n = len(tokens)
+    return Sample(
+        prompt=np.arange(n) if prompt is None else prompt,
+        domain=np.zeros(n),
+        stratum=np.zeros(n, int) if stratum is None else stratum,
+        launch=launch,
+        speed=speed,
+        base_speed=base_speed,
+        tokens=tokens,
+        base_tokens=tokens,
+        rounds=rounds,
+        drafted=drafted,
+        accepted=tokens - rounds,
+        drafting_rounds=rounds,
+        by_position=np.zeros((n, 0)),
+        ttft_ms=np.full(n, 50.0),
+        base_ttft_ms=np.full(n, 50.0),
+    ).with_launch_noise()
+
+
+@cache
+def population(length=96, k=3, agreement=0.7, spread=0.2, size=20_000):
+    """Tokens, rounds and drafted tokens of each of many prompts."""
+    played = [play_rounds(seed, length, k, agreement, spread) for seed in range(size)]
+    return np.array([(length - 1, len(r), sum(d for d, _ in r)) for r in played], float).T
+
+
+def true_figures(counts, round_cost):
+    """`round_cost` is a round's time in plain tokens."""
+    tokens, rounds, drafted = counts
+    speed = tokens / rounds / round_cost
+    beta, intercept = np.polyfit((tokens - rounds) / drafted, speed, 1)
+    return {
+        "speedup": speed.mean(),
+        "alpha_be": (1 - intercept) / beta,
+        "alpha_be_cost": (round_cost - 1) * rounds.sum() / drafted.sum(),
+    }
+
+
+def coverage(prompts, launches=1, launch_sd=0.0, round_cost=2.3, repeats=500, seed=1):
+    rng, counts = np.random.default_rng(seed), population()
+    truth = true_figures(counts, round_cost)
+    hits = {name: [] for name in truth}
+    launch = np.arange(prompts) * launches // prompts
+    for _ in range(repeats):
+        tokens, rounds, drafted = counts[:, rng.integers(counts.shape[1], size=prompts)]
+        drift = rng.normal(1, 0.03, prompts)  # shared by the pair
+        noise = (
+            rng.normal(1, 0.05, (2, prompts))
+            * rng.normal(1, launch_sd / 2**0.5, (2, launches))[:, launch]
+        )
+        speed, base = 30 * drift * noise * [tokens / rounds / round_cost, np.ones(prompts)]
+        figures = cell_figures(sample_of(tokens, rounds, drafted, speed, base, launch))
+        for name, value in truth.items():
+            if interval := getattr(figures, f"{name}_ci"):
+                hits[name].append(interval[0] <= value <= interval[1])
+    return {name: float(np.mean(found)) for name, found in hits.items()}
+
+
+def lossy_rate(prompts, wrong=None, repeats=500, seed=2):
+    """Shifts are lognormal with Q4_K_M's median of 0.08 and p90 of 0.22 nats.
+
+    A token flips when a shift exceeds its margin, which favours the large shifts.
+    """
+    rng, sigma, called = np.random.default_rng(seed), math.log(0.22 / 0.08) / 1.2816, 0
+    for _ in range(repeats):
+        shifts = rng.lognormal(math.log(0.08), sigma, 15 * min(8, 2 + prompts // 24))
+        counts = rng.poisson(1.5, prompts)
+        flipped = rng.lognormal(math.log(0.08) + sigma**2, sigma, counts.sum())
+        margins = iter((flipped * rng.random(counts.sum())).tolist())
+        audits = [
+            Audit(
+                prompt=str(i),
+                block="",
+                checked=1,
+                total=1,
+                divergences=[Divergence(position=0, margin=next(margins)) for _ in range(count)],
+            )
+            for i, count in enumerate(counts)
+        ]
+        for audit in audits[::12] if wrong else ():
+            audit.divergences.append(Divergence(position=9, margin=wrong))
+        called += judge(audits, [Calibration("", shifts.tolist(), 0)], prompts).verdict == "lossy"
+    return called / repeats
+
+
+def gate_trials(repeats, round_time=1.0, per_round=1.0, decode=1.0, seed=3):
+    """Two groups of a baseline and four cells; the fault is in one cell, or for decode one group.
+
+    Yields the verdicts, and the cells that a 5% limit on mean time would fail in the first launch.
+    """
+    rng, launch = np.random.default_rng(seed), np.repeat(np.arange(10), 12)
+    rule = GateRule(cells=10)
+
+    def noise():
+        return rng.normal(0, PROMPT_SD, 120) + rng.normal(0, LAUNCH_SD, 10)[launch]
+
+    for _ in range(repeats):
+        verdicts, naive = {}, {}
+        for group in "ab":
+            cells = {}
+            for name in (f"{group}{index}" for index in range(5)):
+                fewer = np.zeros(120)
+                if name == "a1" and per_round != 1:
+                    fewer = rng.normal(math.log(per_round), 0.05, 120)
+                slower = math.log(round_time if name == "a1" else 1) + math.log(
+                    decode if group == "a" else 1
+                )
+                # The machine drifts, and the two sides of a pair run a moment apart, in turns.
+                drift = np.cumsum(rng.normal(0, 0.01, 240)).reshape(120, 2)
+                apart = (drift[:, 1] - drift[:, 0]) * (-1) ** np.arange(120)
+                speed = fewer - slower + noise() + apart
+                cells[name] = Changes(
+                    launch=launch,
+                    prompt=np.arange(120),
+                    per_round=fewer,
+                    speed=speed,
+                    prefill=noise(),
+                )
+                naive[name] = np.exp(-speed[:12]).mean() > 1.05
+            verdicts |= judge_group(cells, f"{group}0", rule, finished=True)
+        yield verdicts, naive
+
+
+def tune_trial(rng, prompts=180):
+    """Two drafters × k 1 to 8 × two p-mins. Returns the pick's share of the best, and its cost."""
+    difficulty, tokens = rng.normal(0, 0.1, prompts), np.full(prompts, 255.0)
+    truth = []
+    for _ in range(2):
+        agreement, draft_cost = rng.uniform(0.6, 0.85), rng.uniform(0.05, 0.25)
+        chance = np.clip(agreement + difficulty + rng.normal(0, 0.04, prompts), 0.05, 0.98)
+        for k in range(1, 9):
+            for kept, spent in ((1, 1), (0.88, 0.75)):  # p-min gives up tokens and saves time
+                accepted = kept * sum(chance**i for i in range(1, k + 1))
+                cost = (1 + spent * k * (draft_cost + 0.04)) * rng.normal(1, 0.02)
+                truth.append((1 + accepted) * rng.normal(1, 0.03, prompts) / cost)
+    best = [1 / np.mean(1 / speed) for speed in truth]
+    runners, speeds, base, requests = list(range(32)), {i: [] for i in range(32)}, [], 1
+    size = race.PROMPTS_PER_LAUNCH
+
+    def timed(speed):
+        return speed * np.exp(
+            rng.normal(0, PROMPT_SD / 2**0.5, size) + rng.normal(0, LAUNCH_SD / 2**0.5)
+        )
+
+    for heat in race.heats(32):
+        runners = runners[: heat.runners]
+        for _ in range(heat.launches):
+            for index in runners:
+                speeds[index].extend(timed(truth[index][len(base) : len(base) + size]))
+            base.extend(timed(np.ones(size)))
+            requests += (size + 8 / 256) * (len(runners) + 1)  # with the warm-up
+        n = len(base)
+        same = tokens[:n], tokens[:n], tokens[:n]
+        launch = np.arange(n) // size
+        runners = race.ranked(
+            {i: sample_of(*same, np.array(speeds[i]), np.array(base), launch) for i in runners}
+        )
+    requests += 2 * race.CONFIRM_LAUNCHES * (size + 8 / 256)
+    return best[runners[0]] / max(best), requests / (33 * prompts)

@@ -1,0 +1,148 @@
+"""pytest as users run it."""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.support import paper_standin
+from tests.support.lab import CELL, DRAFTER, NGRAM
+from tests.support.standin import WRONG
+
+
+def test_the_main_job(lab):
+    lab.suite(DRAFTER + NGRAM)
+    status, output = lab.pytest(
+        "--benchmark-json=rows.json", "--benchmark-save=first", "--junitxml=junit.xml"
+    )
+    assert (status, "7 passed" in output) == (0, True)
+    assert {cell["campaign"] for cell in lab.cells().values()} == {"final"}
+    assert len(lab.journal("timed")) == 36
+    rows = {
+        row["param"]: row
+        for row in json.loads((lab.folder / "rows.json").read_text())["benchmarks"]
+    }
+    assert rows[CELL]["extra_info"]["speedup"] == lab.cells()[CELL]["speedup"]
+    assert (rows["t-solo"]["stats"]["mean"], rows["t-solo"]["stats"]["rounds"]) == (
+        pytest.approx(0.02),
+        12,
+    )
+    assert "speedup" in {
+        p.get("name") for p in ElementTree.parse(lab.folder / "junit.xml").iter("property")
+    }
+    ours = output.partition("= specdec =")[2].partition("Report:")[0]
+    assert f"{CELL} pays" in ours
+    assert max(map(len, ours.splitlines())) <= 100
+    lab.build(round_ms=40.0)
+    assert lab.pytest("--benchmark-compare", "--benchmark-compare-fail=mean:5%")[0] != 0
+
+
+def test_only_what_is_selected_is_touched(lab):
+    lab.suite(DRAFTER.replace("draft.gguf", "missing.gguf") + NGRAM)
+    status, output = lab.pytest("--collect-only", "-q", "--specdec-server=nowhere")
+    assert (status, f"test_lossless[{CELL}]" in output, lab.out.exists()) == (0, True, False)
+    assert lab.pytest("-k", "ngram")[0] == 0
+    assert list(lab.cells()) == ["t-solo", "t-ngram-k3"]
+
+
+def test_thresholds_pass_fail_or_stay_inconclusive(lab):
+    measured = lab.run()[CELL]["speedup"]
+    limits = {
+        "met": "min_speedup = 1.1",
+        "missed": "max_alpha_be = 0.05",
+        "close": f"min_speedup = {measured}",
+        "loss": "k = 1\np_min = 0.9",
+    }
+    lab.build(p_min_costs=0.6)
+    lab.suite(
+        "".join(f"{DRAFTER.replace('small', name)}{limit}\n" for name, limit in limits.items())
+    )
+    for flags, close in (([], "XFAIL"), (["--specdec-strict"], "FAILED")):
+        lab.run()
+        status, output = lab.pytest("-v", "-k", "break_even", *flags)
+        outcomes = [
+            line.split()[1]
+            for line in output.splitlines()
+            if line.startswith("bench_cases/test_final.py::")
+        ]
+        assert (status, outcomes) == (1, ["PASSED", "FAILED", close, "XFAIL"])
+
+
+def test_a_lossy_cell_fails_with_its_worst_case(lab):
+    lab.build(swaps={"9": WRONG}, faulty_prompt="<4>")
+    status, output = lab.pytest()
+    assert status == 1
+    assert "prompt p4, token 9" in output
+    assert "margin 2.50 nats" in output
+    assert lab.read(f"runs/{lab.cells()[CELL]['run']}/worst-case.json")["prompt"][-1] == 1
+
+
+def test_sampling_skips_losslessness_and_the_rest_works(lab):
+    lab.suite(decoding="max_tokens = 48\ntemperature = 0.8\nreasoning = true")
+    status, output = lab.pytest("-rs")
+    assert (status, "token identity says nothing" in output, "3 passed, 1 skipped" in output) == (
+        0,
+        True,
+        True,
+    )
+    assert lab.cells()[CELL]["lossless"] == "unknown"
+    assert "--reasoning on" in " ".join(lab.journal("start")[0]["arguments"])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "arguments", "message"),
+    [
+        (lambda lab: lab.suite(decoding="max_token = 3"), [], "Did you mean 'max_tokens'"),
+        (lambda lab: lab.suite(decoding="max_token = 3"), ["-n2"], "Did you mean 'max_tokens'"),
+        (lambda lab: (lab.folder / "draft.gguf").unlink(), [], "Can't read the model"),
+        (lambda lab: (lab.folder / "draft.gguf").unlink(), ["-n2"], "Can't read the model"),
+        (lambda lab: (lab.folder / "prompts.jsonl").write_text("{"), [], "not valid JSON"),
+        (lambda lab: None, ["--specdec-server=nowhere"], "No llama-server at"),
+        (lambda lab: None, ["--specdec-precision=2"], "write 0.02"),
+        (lambda lab: None, ["-m", "regression"], "needs --specdec-against"),
+    ],
+)
+def test_bad_input_is_one_message_before_any_work(lab, spoil, arguments, message):
+    spoil(lab)
+    status, output = lab.pytest(*arguments)
+    assert (status, output.count(message), "Traceback" in output, lab.journal("start")) == (
+        4,
+        1,
+        False,
+        [],
+    )
+
+
+def test_options_are_ini_keys(lab):
+    (lab.folder / "specdec.toml").rename(lab.folder / "other.toml")
+    (lab.folder / "pytest.ini").write_text(
+        "[pytest]\nspecdec_suite = other.toml\nspecdec_precision = 0.2\n"
+    )
+    assert lab.pytest()[0] == 0
+    assert lab.cells()[CELL]["precision"] == 0.2
+
+
+def test_another_project_doesnt_notice_the_plugin(tmp_path):
+    (tmp_path / "test_theirs.py").write_text(
+        "import sys, pytest\n"
+        "@pytest.fixture\ndef cell(): return 3\n"
+        "@pytest.mark.final\ndef test_it(cell):\n"
+        "    assert cell == 3\n"
+        "    assert not {'numpy', 'pydantic', 'pytest_specdec.suite'} & set(sys.modules)\n"
+    )
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:huggingface_hub"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "specdec" in done.stdout + done.stderr) == (0, False)
+
+
+def test_one_quant_of_the_paper_suite_gives_back_the_published_figures(lab):
+    """A check of the pipeline on the stand-in. scripts/paper_pipeline.py runs all of it."""
+    options = paper_standin.set_up(lab.folder / "paper", only="qwen-Q8_0")
+    status, output = lab.pytest(*options, "-m", "final or curves or ksweep", "-k", "qwen-Q8_0")
+    assert (status, "up to 5,502 requests" in output) == (0, True)
+    speedup_miss, break_even_miss = paper_standin.largest_misses(lab.read("summary.json"))
+    assert speedup_miss <= 0.02
+    assert break_even_miss <= 0.01
+    assert "published speedup" in (lab.out / "tables" / "published.csv").read_text()

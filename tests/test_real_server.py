@@ -1,0 +1,265 @@
+"""On conda-forge's llama.cpp, with real models. The first run downloads them."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from contextlib import closing
+
+import psutil
+import pytest
+from tokenizers import Tokenizer
+
+from pytest_specdec.hub import hub_file
+from pytest_specdec.models.source import ModelSource
+from pytest_specdec.server.client import Client
+from pytest_specdec.server.locate import find_build, find_quantizer
+from pytest_specdec.server.process import ServerProcess
+from pytest_specdec.suite.cells import ModelRef
+from tests.support.lab import NGRAM, ROOT, write_program
+
+pytestmark = pytest.mark.real
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
+TARGET = f'model = "hf:{SMOL}"\nquants = "Q8_0"'
+DRAFTER = f'[[target.drafter]]\nname = "small"\nmodel = "hf:{SMOL}"\nquants = "Q4_0"\n'
+CELL, SOLO = "t-Q8_0-small-Q4_0-k3", "t-Q8_0-solo"
+NEWEST = "conda:9222"
+TEXTS = [
+    "Repeat: the red fox ran home, the red fox ran home,",
+    "请重复：今天天气很好 😀",
+    "Count: 1, 2, 3,",
+]
+
+
+@pytest.fixture
+def real(lab):
+    def set_up(drafters=DRAFTER, tables="", decoding="", texts=TEXTS, target=TARGET):
+        lab.prompts(0, *({"prompt": text} for text in texts))
+        lab.suite(drafters, tables, target, f"max_tokens = 16\nctx = 512\n{decoding}")
+        return lab
+
+    return set_up
+
+
+def proxy(lab, **fault):
+    binary = find_build(NEWEST, lab.folder).binary
+    return str(write_program(lab.folder / "proxy", "proxy", {"real": str(binary), **fault}))
+
+
+@pytest.mark.parametrize(
+    ("repo", "start", "goes_on"),
+    [
+        (SMOL, "The capital of France is", " Paris"),
+        (GPT2, "Monday, Tuesday, Wednesday,", " Thursday"),
+    ],
+)
+def test_a_converted_model_tokenizes_and_speaks_as_the_original(tmp_path, repo, start, goes_on):
+    build = find_build(NEWEST, tmp_path)
+    model = ModelSource(ModelRef(f"hf:{repo}", "Q8_0"), tmp_path, None).fetch(
+        lambda: find_quantizer(build)
+    )
+    process = ServerProcess(
+        [str(build.binary), "-m", str(model.paths[0]), "-c", "256", "--host", "127.0.0.1"]
+    )
+    try:
+        with closing(Client(process.port)) as client:
+            process.wait_until(client.is_healthy, 120)
+            text = "def f(x):\n    return 12345 + x  # café, 你好 😀"
+            assert (
+                client.tokenize(text)
+                == Tokenizer.from_file(str(hub_file(repo, "tokenizer.json"))).encode(text).ids
+            )
+            assert client.complete(client.tokenize(start), 3)["content"].startswith(goes_on)
+    finally:
+        process.stop()
+
+
+@pytest.mark.parametrize("build", [NEWEST, "conda:8646", "conda:7126"])
+def test_one_suite_runs_on_every_build(real, build):
+    eagle = DRAFTER.replace("small", "eagle") + 'kind = "eagle3"\n'
+    lab = real(DRAFTER + NGRAM + eagle)
+    status, output = lab.pytest("-m", "final or curves", f"--specdec-server={build}")
+    assert status == 0, output
+    cells = lab.cells()
+    assert cells["t-Q8_0-eagle-Q4_0-k3"]["status"] == "absent"
+    assert cells["t-Q8_0-ngram-k3"]["status"] == ("absent" if build == "conda:7126" else "ok")
+    cell = cells[CELL]
+    assert (cell["n"], cell["k_effective"], cell["alpha"] > 0.3) == (3, 3, True)
+    assert cell["lossless"] in ("identical", "near-tie")
+    assert cell["peak_ram_mib"] > 150
+    for line in (lab.out / "runs" / cell["run"] / "results.jsonl").read_text().splitlines():
+        record = json.loads(line)
+        assert sum(record["accepted"]) == record["draft_n_accepted"]
+        assert len(record["tokens"]) >= record["token_count"] - 3
+
+
+@pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="one thread never spins")
+def test_a_waiting_server_stays_off_the_cpu(real, monkeypatch):
+    states, generate = [], Client.generate
+
+    def watched(*arguments):
+        servers = [
+            p for p in psutil.Process().children(recursive=True) if p.name() == "llama-server"
+        ]
+        states.append(sorted(server.status() == psutil.STATUS_STOPPED for server in servers))
+        return generate(*arguments)
+
+    monkeypatch.setattr(Client, "generate", watched)
+    real(NGRAM, texts=TEXTS[:1], target=f'{TARGET}\nargs = "-dev none"').run(server=NEWEST)
+    assert states == [[False, True]] * 2
+
+
+def test_every_ngram_kind_and_mtp_without_a_head(real):
+    kinds = ("ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache", "mtp")
+    drafters = "".join(
+        f'[[target.drafter]]\nname = "{k}"\nkind = "{k}"\nlookup = 3\n' for k in kinds
+    )
+    lab = real(drafters, texts=["one two three four " * 8], target=f"{TARGET}\nraw = true")
+    *ngrams, mtp = list(lab.run(server=NEWEST).values())[1:]
+    assert all(cell["draft_n_accepted"] > 0 and cell["lossless"] == "identical" for cell in ngrams)
+    assert ([cell["k_effective"] for cell in ngrams[:3]], mtp["status"]) == ([3, 3, 3], "absent")
+
+
+def test_another_vocabulary_fails_the_cell_and_the_doctor_says_so(real):
+    lab = real(DRAFTER.replace(SMOL, GPT2).replace("Q4_0", "Q8_0"), texts=TEXTS[:1])
+    assert "vocab" in lab.run(server=NEWEST)["t-Q8_0-small-Q8_0-k3"]["reason"]
+    status, output = lab.specdec("doctor", "--server", NEWEST)
+    assert (status, "incompatible vocabularies" in " ".join(output.split())) == (1, True)
+
+
+def test_a_wrong_token_is_lossy_by_the_real_margins(real):
+    lab = real(tables='[measure]\nservers = "swap"', texts=TEXTS[:1])
+    found = lab.run(server=proxy(lab, wrong_token_at=12))[CELL]["losslessness"]
+    assert (found["verdict"], found["worst"]["divergence"]["margin"] > 2) == ("lossy", True)
+    assert 0 < found["noise"] < 0.3
+
+
+def test_the_gate_sees_fewer_tokens_per_round_against_a_stored_baseline(real):
+    texts = [f"Count: {start}, {start + 1}, {start + 2}," for start in range(6)]
+    lab = real(tables="[gate]\nlaunches = 2\nprompts_per_launch = 3", texts=texts)
+    lab.run(server=NEWEST)
+    cell = lab.gate(lab.out, server=proxy(lab, tokens_per_round=0.4))[CELL]
+    assert (cell["verdict"], cell["cause"]) == ("regressed", "acceptance")
+
+
+def test_bisect_finds_the_build_that_drops_a_drafter(real):
+    lab = real(NGRAM, "[gate]\nlaunches = 2\nprompts_per_launch = 1", texts=TEXTS[:1])
+    assert (
+        lab.specdec("bisect", NEWEST, "conda:8646", "conda:7126", "--out", lab.out, "-k", "ngram")[
+            0
+        ]
+        == 0
+    )
+    assert [lab.read("bisect.json")[key] for key in ("last_good", "cause")] == [
+        "conda:8646",
+        "broken",
+    ]
+
+
+def test_sampling_and_a_second_turn(real):
+    lab = real(decoding="temperature = 0.8\nreasoning = true")
+    lab.prompts(0, {"turns": ["Name a fruit.", "Name another."]})
+    cell = lab.run(server=NEWEST)[CELL]
+    assert (cell["n"], cell["lossless"], cell["speedup"] > 0) == (2, "unknown", True)
+
+
+def test_replay_predicts_a_real_run(real):
+    texts = [f"Day {day} of the trip began with" for day in range(12)]
+    lab = real(tables="[ksweep]\nk = [2, 5]", texts=texts, target=f"{TARGET}\nraw = true")
+    name = CELL.replace("k3", "k2")
+    early = lab.run("ksweep", server=NEWEST, precision=0.9)[name]
+    measured = lab.run("ksweep", server=NEWEST)[name]
+    assert (early["predicted"], measured["predicted"]) == (True, False)
+    assert early["tokens_per_round"] == pytest.approx(measured["tokens_per_round"], rel=0.05)
+
+
+def test_tune(real):
+    lab = real(
+        NGRAM,
+        texts=[f"{word} " * 12 for word in ("red", "green", "blue", "black")],
+        target=f"{TARGET}\nraw = true",
+    )
+    status, _ = lab.specdec("tune", "--server", NEWEST, "--k", "2,4", "--out", lab.out)
+    found = lab.read("tune.json")["targets"][0]
+    assert (status, found["lossless"], "llama-server -m" in found["command"]) == (
+        0,
+        "identical",
+        True,
+    )
+
+
+def test_every_workload_experiment_on_raw_prompts(real):
+    tables = "[workload]\nseeds = 1\nsubset = 2\nconcurrency = 2\nlengths = [128, 1024]\nlength_prompts = 2"
+    texts = ["The cat sat on", "A cat sat upon", "Interest rates rose", "def main():"]
+    lab = real(DRAFTER.replace(SMOL, GPT2), tables, texts=texts, target=TARGET.replace(SMOL, GPT2))
+    cells = lab.run("workload", server=NEWEST)
+    assert len(cells[f"{CELL}-synthetic"]["synthetic"]) == 4
+    assert cells[f"{CELL}-diversity"]["selection"]["subsets"]["look-alike"] == [
+        "prompts-00000",
+        "prompts-00001",
+    ]
+    assert cells[f"{CELL}-c2"]["serving"]["users"] == 2
+    assert len(cells[f"{CELL}-c2"]["modelled"]) == 8
+    assert [cells[f"{CELL}-len{name}"]["status"] for name in ("128", "1k")] == ["ok", "absent"]
+
+
+def test_diverse_selection_by_command_and_by_suite(real):
+    texts = [
+        "How do I boil an egg?",
+        "How to boil eggs",
+        "Best way to boil an egg",
+        "Prove that 2 is prime",
+    ]
+    lab = real("", 'select = "diverse"\nlimit = 2', texts=texts)
+    assert (
+        lab.specdec("prompts", "select", "prompts.jsonl", "-n", "2", "-o", "chosen.jsonl")[0] == 0
+    )
+    assert "prime" in (lab.folder / "chosen.jsonl").read_text()
+    run = lab.run(server=NEWEST)[SOLO]["run"]
+    assert "prompts-00003" in (lab.out / "runs" / run / "results.jsonl").read_text()
+
+
+def test_the_wheel_runs_in_an_empty_folder(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=ROOT,
+        check=True,
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    (empty := tmp_path / "empty").mkdir()
+
+    def python(*words):
+        environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+        return subprocess.run(
+            [sys.executable, *words],
+            cwd=empty,
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
+
+    assert "shipped" in python(
+        "-c", "from pytest_specdec.resources import FIXTURES; print(FIXTURES)"
+    )
+    python("-m", "pytest_specdec", "init")
+    suite = empty / "specdec.toml"
+    suite.write_text(
+        suite.read_text().replace("360M", "135M").replace('["starter"]', '["starter"]\nlimit = 2')
+    )
+    assert "kept  specdec.toml" in python("-m", "pytest_specdec", "init")
+    output = python(
+        "-m",
+        "pytest",
+        "bench_cases",
+        "-m",
+        "final",
+        "-k",
+        "smol-Q8_0",
+        f"--specdec-server={NEWEST}",
+    )
+    assert "Break-even (final)" in output
+    assert (empty / "reports" / "default" / "report.html").exists()

@@ -1,0 +1,69 @@
+"""Each statistical claim, by simulation from known truth."""
+
+import numpy as np
+import pytest
+
+from tests.support import truth
+from tests.support.paper_cost import paper_trial
+
+
+@pytest.mark.parametrize(
+    "design",
+    [
+        {"prompts": 12},
+        {"prompts": 12, "round_cost": 1.5},
+        {"prompts": 180, "launches": 10, "launch_sd": truth.LAUNCH_SD},
+    ],
+)
+def test_intervals_cover_the_truth(design):
+    for name, share in truth.coverage(**design).items():
+        assert 0.92 <= share <= 0.98, name
+
+
+@pytest.mark.parametrize(("prompts", "repeats"), [(12, 1000), (1474, 200)])
+def test_a_correct_cell_is_rarely_called_lossy(prompts, repeats):
+    assert truth.lossy_rate(prompts, repeats=repeats) <= 0.01
+
+
+@pytest.mark.parametrize(("prompts", "repeats"), [(12, 500), (180, 100), (1474, 20)])
+def test_a_wrong_token_in_one_prompt_of_twelve_is_lossy(prompts, repeats):
+    assert truth.lossy_rate(prompts, wrong=2.0, repeats=repeats) >= 0.99
+
+
+def test_the_gate_rarely_cries_wolf():
+    runs = [
+        any(c.verdict == "regressed" for c in cells.values()) for cells, _ in truth.gate_trials(300)
+    ]
+    assert np.mean(runs) <= 0.02
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"round_time": 1.1}, "round-cost"),
+        ({"per_round": 0.9}, "acceptance"),
+        ({"decode": 1.2}, "decode"),
+    ],
+)
+def test_the_gate_catches_a_fault_and_names_its_cause(fault, cause):
+    assert (
+        np.mean([cells["a1"].cause == cause for cells, _ in truth.gate_trials(200, **fault)])
+        >= 0.95
+    )
+
+
+def test_tune_lands_near_the_best_for_a_tenth_of_the_tokens():
+    rng = np.random.default_rng(4)
+    shares, costs = np.array([truth.tune_trial(rng) for _ in range(150)]).T
+    assert np.mean(shares >= 0.97) >= 0.9
+    assert costs.max() <= 0.1
+
+
+@pytest.mark.parametrize(("precision", "saving", "repeats"), [(0.02, 3, 10), (0.05, 8, 30)])
+def test_stopping_early_is_cheap_and_honest(precision, saving, repeats):
+    rng = np.random.default_rng(5)
+    trials = [paper_trial(rng, precision, prompt_sd=0.02) for _ in range(repeats)]
+    assert sum(fixed.total() for fixed, _, _ in trials) >= saving * sum(
+        t[1].total() for t in trials
+    )
+    assert np.mean([covered for *_, outcomes in trials for covered, _ in outcomes]) >= 0.93
