@@ -1,5 +1,9 @@
 """The errors that reach users. Each message names the cause and the remedy."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class SpecdecError(Exception):
     """Shown as one message, without a traceback."""
@@ -43,3 +47,17 @@ class OverContextError(RequestError):
 
 class UnsupportedError(SpecdecError):
     """This build or model can't run the cell, which is then `absent`."""
+
+
+@contextmanager
+def disk_trouble_explained() -> Iterator[None]:
+    """For the locks and temporary files that have no message of their own."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
+            raise
+        raise SpecdecError(
+            f"Can't write {error.filename or 'a temporary file'}: {error.strerror}. Free some "
+            "space, or set SPECDEC_CACHE and TMPDIR to other folders."
+        ) from error

@@ -288,8 +288,8 @@ class StoredCell:
     tok_per_s: float | None
     # Prompt content digest -> tokens per round, speedup.
     prompts: dict[str, tuple[float, float]]
-    # Of the mean log speedup, from timing alone.
-    variance: float
+    variance: float  # of the mean log speedup, from timing alone
+    launches: int
 
 
 @dataclass(frozen=True)

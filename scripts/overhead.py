@@ -60,13 +60,13 @@ def main(pairs):
             outside.append((spent - record.prompt_ms - record.predicted_ms, bare[1]))
         close()
     ours, theirs = np.median(outside, axis=0)
-    mean = float(np.mean(ratios))
+    mean, speed = float(np.mean(ratios)), np.mean([r.tok_per_s for r in arm.run.records])
+    change = estimate(mean, Noise.of_mean(np.array(ratios)).around(mean), "+.1%")
     print(
-        f"outside the server, a request: {ours:.1f} ms ({ours / (1000 * TOKENS / 50):.2%} at 50 tok/s); bare loop {theirs:.1f} ms"
+        f"outside the server, a request: {ours:.1f} ms "
+        f"({ours / (1000 * TOKENS / 50):.2%} at 50 tok/s); bare loop {theirs:.1f} ms"
     )
-    print(
-        f"tok/s against the bare loop: {estimate(mean, Noise.of_mean(np.array(ratios)).around(mean), '+.1%')}, median {np.median(ratios):+.1%}, at {np.mean([r.tok_per_s for r in arm.run.records]):.0f} tok/s"
-    )
+    print(f"tok/s against the bare loop: {change}, at {speed:.0f} tok/s")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_specdec.server.locate import find_build
-from scripts.common import SERVER, run, suite_of
+from scripts.common import GPT2, SERVER, run, suite_of
 from tests.support.lab import write_program
 
 HOG = """
@@ -33,7 +33,9 @@ def cpu_hog(wanted):
 
 
 def against_itself():
-    suite = suite_of(decoding={"max_tokens": 16, "ctx": 256}, gate={"budget": 24})
+    drafter = {"name": "ngram", "kind": "ngram-simple"}
+    target = GPT2 | {"model": "hf:distilbert/distilgpt2", "drafter": drafter}
+    suite = suite_of(target=target, decoding={"max_tokens": 12, "ctx": 256}, gate={"budget": 18})
     for hog in (False, True):
         verdicts, naive, launches = Counter(), 0, []
         for _ in range(10):
@@ -43,13 +45,14 @@ def against_itself():
             naive += any(1 / (1 + cell.change) > 1.05 for cell in cells)
             launches.append(max(cell.launches for cell in cells))
         print(
-            f"hog {hog}: {dict(verdicts)}; launches {launches}; a bare 5% limit fails {naive} of 10 runs",
+            f"hog {hog}: {dict(verdicts)}; launches {launches}; "
+            f"a bare 5% limit fails {naive} of 10 runs",
             flush=True,
         )
 
 
 def through_a_proxy():
-    suite = suite_of(decoding={"max_tokens": 24, "ctx": 256}, gate={"budget": 200})
+    suite = suite_of(decoding={"max_tokens": 16, "ctx": 256}, prompts={"max_chars": 50})
     real = str(find_build(SERVER, Path.cwd()).binary)
     for fault in ({"round_time": 1.1}, {"tokens_per_round": 0.9}):
         with tempfile.TemporaryDirectory() as folder:
@@ -59,7 +62,8 @@ def through_a_proxy():
         for cell in summary.gate.cells:
             low, high = cell.change_ci
             print(
-                f"{fault} {cell.id}: {cell.verdict} {cell.cause}, {cell.change:+.1%} [{low:+.1%}, {high:+.1%}], "
+                f"{fault} {cell.id}: {cell.verdict} {cell.cause}, "
+                f"{cell.change:+.1%} [{low:+.1%}, {high:+.1%}], "
                 f"{cell.launches} launches, {cell.prompts} prompts, {seconds:.0f} s",
                 flush=True,
             )

@@ -13,14 +13,15 @@ SETS = ["gsm8k", "math500", "humaneval", "mbpp", "mt-bench", "arena-hard-v2"]
 
 
 def early(data):
-    prompts = {"sets": SETS, "limit": 300, "max_chars": 250}
-    suite = suite_of(decoding={"max_tokens": 32, "ctx": 512}, prompts=prompts)
+    prompts = {"sets": SETS, "limit": 300, "max_chars": 200}
+    suite = suite_of(decoding={"max_tokens": 20, "ctx": 512}, prompts=prompts)
     for precision in (0.05, None):
         summary, seconds = run(suite, "final", precision=precision, data_dir=data)
         cell = summary.cells[-1]
         print(
             f"precision {precision}: speedup {estimate(cell.speedup, cell.speedup_ci, '.3f')}, "
-            f"{cell.n} prompts, {cell.launches} launches, {summary.generated_tokens} tokens, {seconds:.0f} s",
+            f"{cell.n} prompts, {cell.launches} launches, "
+            f"{summary.generated_tokens} tokens, {seconds:.0f} s",
             flush=True,
         )
 
@@ -28,7 +29,7 @@ def early(data):
 def replay(data):
     prompts = {"sets": SETS, "limit": 36, "max_chars": 200}
     suite = suite_of(
-        decoding={"max_tokens": 48, "ctx": 512}, prompts=prompts, ksweep={"k": list(range(1, 9))}
+        decoding={"max_tokens": 28, "ctx": 512}, prompts=prompts, ksweep={"k": list(range(1, 9))}
     )
     (cheap, cheap_s), (full, full_s) = (
         run(suite, "ksweep", precision=p, data_dir=data) for p in (0.25, None)
@@ -43,7 +44,8 @@ def replay(data):
             f"{'inside' if low <= theirs.speedup <= high else 'outside'}"
         )
     print(
-        f"{cheap.generated_tokens} tokens in {cheap_s:.0f} s, against {full.generated_tokens} in {full_s:.0f} s"
+        f"{cheap.generated_tokens} tokens in {cheap_s:.0f} s, "
+        f"against {full.generated_tokens} in {full_s:.0f} s"
     )
 
 

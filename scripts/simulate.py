@@ -24,9 +24,7 @@ def coverage():
 
 def lossless():
     for prompts, repeats in ((12, 2000), (1474, 500)):
-        print(
-            f"{prompts} prompts, correct, called lossy: {truth.lossy_rate(prompts, None, repeats):.2%}"
-        )
+        print(f"{prompts} prompts, correct: {truth.lossy_rate(prompts, None, repeats):.2%}")
         print(f"  one in twelve has a token 2 nats off: {truth.lossy_rate(prompts, 2.0, 500):.2%}")
 
 
@@ -48,9 +46,7 @@ def gate():
 def tune():
     rng = np.random.default_rng(4)
     shares, costs = np.array([truth.tune_trial(rng) for _ in range(1000)]).T
-    print(
-        f"within 3% of the best: {np.mean(shares >= 0.97):.1%}, at {costs.max():.1%} of the grid's tokens"
-    )
+    print(f"within 3%: {np.mean(shares >= 0.97):.1%}, at {costs.max():.1%} of the grid's tokens")
 
 
 def precision():
@@ -66,7 +62,8 @@ def precision():
         covered, replayed = np.array([outcome for trial in trials for outcome in trial[2]]).T
         print(
             f"±{half_width:.0%}, timing sd {prompt_sd:.1%}, {repeats} repeats: "
-            f"{fixed.total() / spent.total():.1f} times fewer than {fixed.total() / repeats:,.0f} tokens; "
+            f"{fixed.total() / spent.total():.1f} times fewer than "
+            f"{fixed.total() / repeats:,.0f} tokens; "
             f"coverage {covered.mean():.1%} (replayed cells {covered[replayed].mean():.1%})"
         )
         print("  " + ", ".join(f"{use} {n / spent.total():.1%}" for use, n in spent.most_common()))

@@ -19,6 +19,8 @@ def own_environment(request, tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def lab(tmp_path, monkeypatch):
+def lab(request, tmp_path, monkeypatch):
+    if not request.node.get_closest_marker("figures"):  # drawing is most of a small run's time
+        monkeypatch.setattr("pytest_specdec.report.page.plots", lambda summary: [])
     monkeypatch.chdir(tmp_path)
     return Lab(tmp_path)

@@ -32,7 +32,7 @@ def test_a_sound_suite_has_no_findings(lab):
         (
             lambda lab: write_gguf(lab.folder / "draft.gguf", "eagle3"),
             1,
-            "is a eagle3 file",
+            "is for kind eagle3",
             'Set kind = "eagle3"',
         ),
         (

@@ -1,5 +1,6 @@
 """Crashes, hangs, kills, and what is reused afterwards."""
 
+import errno
 import json
 import os
 import resource
@@ -145,6 +146,15 @@ def test_a_full_disk_stops_the_run_with_one_message_and_loses_nothing(lab):
     )
     assert (status, output.count("Free some space"), "Traceback" in output) == (4, 1, False)
     assert lab.run()[CELL]["n"] == 12
+
+
+def test_a_full_temporary_folder_is_one_message(lab, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("tempfile.TemporaryFile", no_room)
+    status, output = lab.specdec("gate", "--against", "build")
+    assert (status, "TMPDIR" in output) == (4, True)
 
 
 def test_a_newer_format_is_refused(lab):

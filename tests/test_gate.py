@@ -108,7 +108,6 @@ def test_a_changed_default_is_listed_and_felt(lab):
 
 @pytest.fixture
 def stored(lab):
-    lab.prompts(48)
     lab.run()
     assert lab.specdec("baseline", lab.out, "saved")[0] == 0
     assert (lab.folder / "saved" / "baseline.json").stat().st_size < 20_000
@@ -167,6 +166,7 @@ def test_ci_gets_the_alert_in_every_form(lab, monkeypatch):
     }
 
 
+@pytest.mark.figures
 def test_small_losses_add_up_to_a_drift_alert(lab):
     builds = [lab.build(f"b{step}", round_ms=30 * 1.03**step) for step in range(4)]
     for step in (1, 2, 3):

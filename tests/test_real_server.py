@@ -23,8 +23,8 @@ pytestmark = pytest.mark.real
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 TARGET = f'model = "hf:{SMOL}"\nquants = "Q8_0"'
-DRAFTER = f'[[target.drafter]]\nname = "small"\nmodel = "hf:{SMOL}"\nquants = "Q4_0"\n'
-CELL, SOLO = "t-Q8_0-small-Q4_0-k3", "t-Q8_0-solo"
+DRAFTER = f'[[target.drafter]]\nname = "small"\nmodel = "hf:{SMOL}"\nquants = "Q8_0"\n'
+CELL, SOLO = "t-Q8_0-small-Q8_0-k3", "t-Q8_0-solo"
 NEWEST = "conda:9222"
 TEXTS = [
     "Repeat: the red fox ran home, the red fox ran home,",
@@ -69,7 +69,10 @@ def test_a_converted_model_tokenizes_and_speaks_as_the_original(tmp_path, repo, 
             text = "def f(x):\n    return 12345 + x  # café, 你好 😀"
             assert (
                 client.tokenize(text)
-                == Tokenizer.from_file(str(hub_file(repo, "tokenizer.json"))).encode(text).ids
+                == Tokenizer.from_file(str(hub_file(repo, "tokenizer.json")))
+                .compile()
+                .encode(text)
+                .ids
             )
             assert client.complete(client.tokenize(start), 3)["content"].startswith(goes_on)
     finally:
@@ -83,7 +86,7 @@ def test_one_suite_runs_on_every_build(real, build):
     status, output = lab.pytest("-m", "final or curves", f"--specdec-server={build}")
     assert status == 0, output
     cells = lab.cells()
-    assert cells["t-Q8_0-eagle-Q4_0-k3"]["status"] == "absent"
+    assert cells["t-Q8_0-eagle-Q8_0-k3"]["status"] == "absent"
     assert cells["t-Q8_0-ngram-k3"]["status"] == ("absent" if build == "conda:7126" else "ok")
     cell = cells[CELL]
     assert (cell["n"], cell["k_effective"], cell["alpha"] > 0.3) == (3, 3, True)
@@ -116,14 +119,18 @@ def test_every_ngram_kind_and_mtp_without_a_head(real):
     drafters = "".join(
         f'[[target.drafter]]\nname = "{k}"\nkind = "{k}"\nlookup = 3\n' for k in kinds
     )
-    lab = real(drafters, texts=["one two three four " * 8], target=f"{TARGET}\nraw = true")
+    lab = real(
+        drafters,
+        texts=["Monday Tuesday Wednesday Thursday Friday Saturday Sunday " * 6 + "Monday"],
+        target=f"{TARGET}\nraw = true",
+    )
     *ngrams, mtp = list(lab.run(server=NEWEST).values())[1:]
     assert all(cell["draft_n_accepted"] > 0 and cell["lossless"] == "identical" for cell in ngrams)
     assert ([cell["k_effective"] for cell in ngrams[:3]], mtp["status"]) == ([3, 3, 3], "absent")
 
 
 def test_another_vocabulary_fails_the_cell_and_the_doctor_says_so(real):
-    lab = real(DRAFTER.replace(SMOL, GPT2).replace("Q4_0", "Q8_0"), texts=TEXTS[:1])
+    lab = real(DRAFTER.replace(SMOL, GPT2), texts=TEXTS[:1])
     assert "vocab" in lab.run(server=NEWEST)["t-Q8_0-small-Q8_0-k3"]["reason"]
     status, output = lab.specdec("doctor", "--server", NEWEST)
     assert (status, "incompatible vocabularies" in " ".join(output.split())) == (1, True)
@@ -138,7 +145,11 @@ def test_a_wrong_token_is_lossy_by_the_real_margins(real):
 
 def test_the_gate_sees_fewer_tokens_per_round_against_a_stored_baseline(real):
     texts = [f"Count: {start}, {start + 1}, {start + 2}," for start in range(6)]
-    lab = real(tables="[gate]\nlaunches = 2\nprompts_per_launch = 3", texts=texts)
+    lab = real(
+        tables="[gate]\nlaunches = 2\nprompts_per_launch = 3",
+        texts=texts,
+        target=f"{TARGET}\nraw = true",
+    )
     lab.run(server=NEWEST)
     cell = lab.gate(lab.out, server=proxy(lab, tokens_per_round=0.4))[CELL]
     assert (cell["verdict"], cell["cause"]) == ("regressed", "acceptance")
@@ -166,8 +177,13 @@ def test_sampling_and_a_second_turn(real):
 
 
 def test_replay_predicts_a_real_run(real):
-    texts = [f"Day {day} of the trip began with" for day in range(12)]
-    lab = real(tables="[ksweep]\nk = [2, 5]", texts=texts, target=f"{TARGET}\nraw = true")
+    texts = [f"Day {day} of the trip began with" for day in range(10)]
+    lab = real(
+        DRAFTER.replace(SMOL, GPT2),
+        "[ksweep]\nk = [2, 5]",
+        texts=texts,
+        target=TARGET.replace(SMOL, "openai-community/gpt2"),
+    )
     name = CELL.replace("k3", "k2")
     early = lab.run("ksweep", server=NEWEST, precision=0.9)[name]
     measured = lab.run("ksweep", server=NEWEST)[name]
@@ -178,10 +194,12 @@ def test_replay_predicts_a_real_run(real):
 def test_tune(real):
     lab = real(
         NGRAM,
-        texts=[f"{word} " * 12 for word in ("red", "green", "blue", "black")],
+        texts=[f"{word}, cat, dog, hen, " * 4 + word for word in ("red", "green", "blue", "black")],
         target=f"{TARGET}\nraw = true",
     )
-    status, _ = lab.specdec("tune", "--server", NEWEST, "--k", "2,4", "--out", lab.out)
+    status, _ = lab.specdec(
+        "tune", "--server", NEWEST, "--k", "2,4", "--budget", "10s", "--out", lab.out
+    )
     found = lab.read("tune.json")["targets"][0]
     assert (status, found["lossless"], "llama-server -m" in found["command"]) == (
         0,
@@ -191,7 +209,8 @@ def test_tune(real):
 
 
 def test_every_workload_experiment_on_raw_prompts(real):
-    tables = "[workload]\nseeds = 1\nsubset = 2\nconcurrency = 2\nlengths = [128, 1024]\nlength_prompts = 2"
+    tables = "[workload]\nseeds = 1\nsubset = 2\nconcurrency = 2\n"
+    tables += "lengths = [128, 1024]\nlength_prompts = 2"
     texts = ["The cat sat on", "A cat sat upon", "Interest rates rose", "def main():"]
     lab = real(DRAFTER.replace(SMOL, GPT2), tables, texts=texts, target=TARGET.replace(SMOL, GPT2))
     cells = lab.run("workload", server=NEWEST)

@@ -4,10 +4,14 @@ import re
 import shutil
 from html.parser import HTMLParser
 
+import pytest
+
 from pytest_specdec.report.formats import as_terminal
 from pytest_specdec.report.table import Estimate, table
 from tests.support.lab import DRAFTER, ROOT
 from tests.support.standin import WRONG
+
+pytestmark = pytest.mark.figures
 
 HOSTILE = "=<img src=x>|$a_{\\[l](u)`&%"
 

@@ -52,6 +52,7 @@ def test_the_synthetic_verdict_follows_the_truth():
     assert 0.92 <= np.mean([verdict_of(rng, 0) == "inconclusive" for _ in range(300)]) <= 0.98
 
 
+@pytest.mark.figures
 def test_concurrent_users_really_overlap_and_the_model_stands_beside_them(lab):
     lab.faults(sleep=0.05)
     settings = (
@@ -72,12 +73,22 @@ def test_concurrent_users_really_overlap_and_the_model_stands_beside_them(lab):
     assert (lab.out / "figures" / "best_k.png").exists()
 
 
+@pytest.mark.figures
 def test_inputs_are_cut_to_their_bucket_and_one_beyond_the_model_is_absent(lab):
     cells = workload(lab, "length", 'lengths = [300, "1k", "8k"]')
     assert [cells[f"{CELL}-len{name}"]["ttft_ms"] for name in ("300", "1k")] == [310, 1034]
     assert cells[f"{CELL}-len8k"]["status"] == "absent"
     assert "beyond the model's context of 4096" in cells[f"{CELL}-len8k"]["reason"]
     assert "text repeats" in lab.printed
+
+
+def test_by_default_only_the_buckets_within_the_suites_context_run(lab):
+    cells = workload(lab, "length")
+    assert [name for name, cell in cells.items() if cell["status"] == "ok"] == [
+        "t-solo-len1k",
+        f"{CELL}-len1k",
+    ]
+    assert (len(cells), len(lab.journal("start"))) == (12, 2)
 
 
 @pytest.mark.parametrize("servers", ["together", "swap"])

@@ -1,5 +1,6 @@
 """Paired changes between two builds, and their estimates after so many launches."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +14,7 @@ from pytest_specdec.analysis.sample import Pair
 from pytest_specdec.records import StoredCell
 
 Estimate = tuple[float, Noise]
+_ENOUGH_LAUNCHES = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,8 @@ class Changes:
     speed: Floats | None  # None where timings can't be compared
     prefill: Floats | None
     stored_noise: Noise = field(default_factory=Noise)
+    # Of a stored run with too few to know their luck, which is then taken to be like ours.
+    stored_launches: float = math.inf
 
     @classmethod
     def between(cls, pairs: Sequence[Pair]) -> "Changes":
@@ -50,6 +54,7 @@ class Changes:
             speed=np.log(speedups / then[:, 1]) if timed else None,
             prefill=None,
             stored_noise=Noise(stored.variance),
+            stored_launches=stored.launches if stored.launches < _ENOUGH_LAUNCHES else math.inf,
         )
 
     @cached_property
@@ -58,7 +63,8 @@ class Changes:
 
     def over_launches(self, values: Floats, look: int) -> Estimate:
         means = (np.bincount(self.launch, values) / np.bincount(self.launch))[:look]
-        return float(means.mean()), Noise.of_mean(means) + self.stored_noise
+        noise = Noise.of_mean(means).times(math.sqrt(1 + len(means) / self.stored_launches))
+        return float(means.mean()), noise + self.stored_noise
 
     def acceptance(self, look: int) -> Estimate:
         """Counts have no timing noise, so this is over prompts, each taken once."""

@@ -11,8 +11,6 @@ from pytest_specdec.analysis.result import CellResult, LoadRun, audited, cell_re
 from pytest_specdec.analysis.sample import Pair, Sample, paired, usable
 from pytest_specdec.records import Entry, GateRule, RunConfig, StoredBaseline, StoredCell
 
-# Between the two servers of a pair. Assumed for a stored run that had too few launches to tell.
-ASSUMED_LAUNCH_SD = 0.028
 _STORED_PROMPTS = 240
 
 
@@ -162,8 +160,6 @@ def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
     rows: dict[str, list[Pair]] = {}
     for record, base in pairs:
         rows.setdefault(record.content, []).append((record, base))
-    if sample.launches < 4:
-        sample = replace(sample, launch_noise=Noise(ASSUMED_LAUNCH_SD**2))
     noise = Noise.of_mean(sample.round_cost) + sample.shared_noise
     prompts = {
         content: (
@@ -179,4 +175,5 @@ def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
         tok_per_s=result.tok_per_s,
         prompts={} if result.is_baseline else prompts,
         variance=min(noise.variance, 1.0),
+        launches=sample.launches,
     )

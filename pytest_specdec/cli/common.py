@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from pytest_specdec.errors import SpecdecError, SuiteError
+from pytest_specdec.errors import SpecdecError, SuiteError, disk_trouble_explained
 from pytest_specdec.suite import Cell, Suite, cells_of
 from pytest_specdec.suite.loading import suite_or_default
 from pytest_specdec.suite.schema import seconds
@@ -19,7 +19,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with disk_trouble_explained():
+                return super().invoke(ctx)
         except SpecdecError as error:
             click.echo(f"ERROR: {error}", err=True)
             ctx.exit(ctx.meta.get("error_status", BAD_INPUT))

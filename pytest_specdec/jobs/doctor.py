@@ -120,7 +120,7 @@ class Doctor:
         # A model with an MTP head of its own is still a model.
         fits = made_for == spec.kind.name or (made_for, spec.kind.name) == ("mtp", "draft-model")
         if spec.kind in KNOWN_KINDS and not fits:
-            text = f"{name} is a {made_for} file, and {spec.name} is of kind {spec.kind.name}."
+            text = f"{name} is for kind {made_for}, and {spec.name} is of kind {spec.kind.name}."
             yield Finding("problem", f'{text} Set kind = "{made_for}", or use another file.')
         elif draft.header.tokens and (why := vocabulary_mismatch(target.header, draft.header)):
             text = f"{name} and {cell.target} have incompatible vocabularies: {why}."
@@ -162,7 +162,7 @@ class Doctor:
             yield from found
             hardware = arm.run.config.hardware
             for launch in arm.run.launches if not hardware.gpus else ():
-                if text := unused_vectors(launch.system_info, hardware.cpu_features) or "":
+                if text := unused_vectors(launch.system_info, hardware.cpu_features):
                     yield Finding("warning", text)
 
     def _try(self, cell: Cell, related: list[Cell], server: Server) -> list[Finding]:

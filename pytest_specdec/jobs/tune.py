@@ -79,11 +79,8 @@ class Tuner:
             why = bench.why_absent(cell, bench.inputs.build)
             if not why:
                 needs = memory_needed(cell, [bench.inputs.model(ref) for ref in model_refs(cell)])
-                why = (
-                    f"needs {needs / 1e9:.1f} GB, over the limit"
-                    if limit and needs > limit
-                    else None
-                )
+                if limit and needs > limit:
+                    why = f"needs {needs / 1e9:.1f} GB, over the limit"
             if why and cell.is_baseline:
                 raise SuiteError(f"The target alone {why}. Raise --memory, or use a smaller quant.")
             if why:
@@ -123,10 +120,8 @@ class Tuner:
         for index, heat in enumerate(plan):
             runners = runners[: heat.runners]
             work_left = sum((later.runners + 1) * later.launches for later in plan[index:])
-            heat_end = (
-                time.monotonic()
-                + (end - time.monotonic()) * (heat.runners + 1) * heat.launches / work_left
-            )
+            share = (heat.runners + 1) * heat.launches / work_left
+            heat_end = time.monotonic() + share * (end - time.monotonic())
             for launches_left in range(heat.launches, 0, -1):
                 time_left = heat_end - time.monotonic()
                 if position and (time_left <= 0 or not runners):
@@ -146,7 +141,8 @@ class Tuner:
             sample = arm.sample()
             lossy = audited(arm.run, arm.baseline.run)[0].verdict == "lossy"
             out = "lossy" if lossy else (arm.failure or "").partition("\n")[0]
-            if not out and not sample.drafted.any():
+            may_find_nothing = arm.cell.speculation and arm.cell.speculation.kind.is_ngram
+            if not (out or may_find_nothing or sample.drafted.any()):
                 out = "drafted nothing"
             speedup = wall_speedup(sample)[0] if len(sample) else None
             self._standings[arm.cell.id] = Standing(

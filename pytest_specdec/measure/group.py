@@ -136,6 +136,8 @@ class Group:
         work: Mapping[Arm, Set[str]],
         deadline: float,
     ) -> int:
+        if not self._turn:
+            self.progress.resume()  # or the first estimate would charge each request for loading
         for index, block in enumerate(blocks):
             began = time.monotonic()
             outcomes = {arm: self._time(arm, block, index, work) for arm in self._rotated(arms)}

@@ -1,6 +1,7 @@
 """The servers that are running now."""
 
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -19,6 +20,7 @@ from pytest_specdec.store import Store
 _START_S = 120
 _START_S_PER_GB = 30
 _PORT_TRIES = 3
+RETRIES = 2
 
 
 def now() -> str:
@@ -65,7 +67,7 @@ class ServerPool:
         started = time.monotonic()
         patience = (self._timeout or _START_S) + _START_S_PER_GB * arm.memory_bytes / 1e9
         process.wait_until(client.is_healthy, patience)
-        client.warm_up()  # some mismatched drafters load, and crash on first use
+        _warm_up(client)
         said = process.log()
         if speculation := arm.cell.speculation:
             if other := log.substituted(said, speculation.kind.spec_type):
@@ -107,6 +109,14 @@ class ServerPool:
             except BaseException:  # a full disk loses the log, and must not leave servers
                 self.close()
                 raise
+
+
+def _warm_up(client: Client) -> None:
+    """Some mismatched drafters load, and crash on first use."""
+    for _ in range(RETRIES):
+        with suppress(RequestError):
+            return client.warm_up()
+    return client.warm_up()
 
 
 def _start_error(arm: Arm, error: Exception, said: str) -> Exception:

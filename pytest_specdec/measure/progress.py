@@ -6,6 +6,8 @@ import time
 from typing import Protocol
 
 _LOG_EVERY_S = 30
+# Make room below, save the cursor, write there and come back: pytest's own line stays whole.
+_ON_NEXT_LINE = "\x1bD\x1b[A\x1b7\x1b[B\r\x1b[K{}\x1b8"
 
 
 class Screen(Protocol):
@@ -29,7 +31,7 @@ class Terminal:
     def status(self, text: str) -> None:
         if sys.stderr.isatty() and (text or self._live):
             width = shutil.get_terminal_size().columns - 1
-            print(f"\r\x1b[K{text[:width]}", end="", file=sys.stderr, flush=True)
+            print(_ON_NEXT_LINE.format(text[:width]), end="", file=sys.stderr, flush=True)
             self._live = bool(text)
         elif text and time.monotonic() - self._logged > _LOG_EVERY_S:
             print(text, file=sys.stderr, flush=True)

@@ -6,12 +6,11 @@ from typing import TypeVar
 
 from pytest_specdec.errors import OverContextError, RequestError, ServerError, UnsupportedError
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.pool import Server, ServerPool
+from pytest_specdec.measure.pool import RETRIES, Server, ServerPool
 from pytest_specdec.server import log
 from pytest_specdec.server.device import Device
 from pytest_specdec.shell import command_line, without_home
 
-RETRIES = 2
 MAX_RESTARTS = 5
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOf\w*Memory|failed to allocate|status -9")
 _T = TypeVar("_T")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_specdec.errors import SpecdecError
+from pytest_specdec.errors import SpecdecError, disk_trouble_explained
 from pytest_specdec.plugin import options
 from pytest_specdec.plugin.settings import options_from, suite_from
 from pytest_specdec.suite import Cell, cells_of
@@ -70,7 +70,7 @@ class Runner:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         """Without -m only `final` runs, unless nothing of it was collected."""
-        if self._error and self._worker_input is None:
+        if self._error and "specdec" not in (self._worker_input or {}):
             raise pytest.UsageError(str(self._error))
         if self._error:
             self._connect().fatal(str(self._error))
@@ -88,7 +88,8 @@ class Runner:
         idle = self._config.option.collectonly or self._config.option.setupplan
         if self._selected and self._worker_input is None and not idle and not session.testsfailed:
             try:
-                self._prepare()
+                with disk_trouble_explained():
+                    self._prepare()
             except SpecdecError as error:
                 raise pytest.UsageError(str(error)) from error
 
@@ -145,7 +146,8 @@ class Runner:
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         if self._error is None:
             try:
-                with capture.global_and_fixture_disabled() if capture else nullcontext():
+                uncaptured = capture.global_and_fixture_disabled() if capture else nullcontext()
+                with uncaptured, disk_trouble_explained():
                     yield
                 return
             except SpecdecError as error:

@@ -39,11 +39,10 @@ def embed(texts: Sequence[str]) -> Vectors:
 
 def _run_model(texts: Sequence[str]) -> Vectors:
     import onnxruntime
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer, Truncation
 
-    tokenizer = Tokenizer.from_file(str(hub_file(MODEL, "tokenizer.json")))
-    tokenizer.enable_truncation(_MAX_TOKENS)
-    tokenizer.enable_padding()
+    tokenizer = Tokenizer.from_file(str(hub_file(MODEL, "tokenizer.json"))).compile()
+    cut = Truncation(_MAX_TOKENS)
     model = onnxruntime.InferenceSession(
         hub_file(MODEL, "onnx/model.onnx"), providers=["CPUExecutionProvider"]
     )
@@ -51,9 +50,10 @@ def _run_model(texts: Sequence[str]) -> Vectors:
     vectors = np.empty((len(texts), 384), np.float32)
     for start in range(0, len(texts), _BATCH):
         rows = by_length[start : start + _BATCH]
-        encoded = tokenizer.encode_batch([texts[row] for row in rows])
-        ids = np.array([item.ids for item in encoded], np.int64)
-        mask = np.array([item.attention_mask for item in encoded], np.int64)
+        encoded = [tokenizer.encode(texts[row], padding=None, truncation=cut).ids for row in rows]
+        ids, mask = np.zeros((2, len(rows), max(map(len, encoded))), np.int64)
+        for line, own in enumerate(encoded):
+            ids[line, : len(own)], mask[line, : len(own)] = own, 1
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
         summed = (model.run(None, inputs)[0] * mask[..., None]).sum(axis=1)
         vectors[rows] = summed / np.linalg.norm(summed, axis=1, keepdims=True)

@@ -30,6 +30,8 @@ def check_supported(build: Build, speculation: Speculation) -> None:
 
 def draft_limit(build: Build, speculation: Speculation) -> int | None:
     """The most tokens that a round should draft."""
+    if speculation.kind.name == "ngram-cache":  # it has a length of its own
+        return None
     if speculation.k != SERVER_DEFAULT:
         return int(speculation.k)
     defaults = [build.help.default(flag) for flag in _k_flags(build.help, speculation)]

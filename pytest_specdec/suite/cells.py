@@ -38,6 +38,7 @@ class Setup:
     synthetic_seeds: int = 0
     concurrency: int | None = None
     input_length: int | None = None
+    absent: str | None = None  # why none of the group runs
 
     @property
     def name(self) -> str:
@@ -111,7 +112,10 @@ class Cell:
 
     @property
     def baseline(self) -> "Cell":
-        return Cell(campaign=self.campaign, setup=self.setup, experiment=self.experiment)
+        setup = self.setup
+        return Cell(
+            campaign=self.campaign, setup=setup, experiment=self.experiment, absent=setup.absent
+        )
 
 
 def cells_of(suite: Suite, campaign: str) -> list[Cell]:
@@ -231,15 +235,15 @@ def _workload_cells(suite: Suite) -> Iterator[Cell]:
 def _at_length(cell: Cell, length: int, asked_for: bool) -> Cell:
     decoding = cell.setup.decoding
     needed = length + decoding.max_tokens
-    absent = cell.absent
+    absent = None
     if not asked_for and needed > decoding.ctx:
         absent = (
             f"{length} tokens and a reply need more than the suite's context of {decoding.ctx}. "
             "List the bucket in [workload] lengths to run it."
         )
     decoding = decoding.model_copy(update={"ctx": needed})
-    setup = replace(cell.setup, decoding=decoding, input_length=length)
-    return replace(cell, setup=setup, absent=absent)
+    setup = replace(cell.setup, decoding=decoding, input_length=length, absent=absent)
+    return replace(cell, setup=setup, absent=absent or cell.absent)
 
 
 def with_baselines(cells: Iterable[Cell]) -> list[Cell]:

@@ -107,7 +107,8 @@ class Lab:
         decoding="max_tokens = 48",
     ):
         (self.folder / "specdec.toml").write_text(
-            f'name = "lab"\nserver = "build"\n[decoding]\n{decoding}\n[prompts]\nsets = "prompts.jsonl"\n'
+            f'name = "lab"\nserver = "build"\n[decoding]\n{decoding}\n'
+            '[prompts]\nsets = "prompts.jsonl"\n'
             f'{tables}\n[[target]]\nname = "t"\n{target}\n{drafters}'
         )
 
