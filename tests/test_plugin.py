@@ -143,7 +143,7 @@ def test_one_pair_of_the_paper_suite_gives_back_the_published_figures(lab):
     status, output = lab.pytest(
         *options, "-m", "final or curves or ksweep", "-k", "qwen-Q8_0-eagle3"
     )
-    assert (status, "up to 4,028 requests" in output) == (0, True)
+    assert (status, f"up to {2 * 1474 + 5 * 180:,} requests" in output) == (0, True)
     speedup_miss, break_even_miss = paper_standin.largest_misses(lab.read("summary.json"))
     assert speedup_miss <= 0.02
     assert break_even_miss <= 0.01

@@ -38,6 +38,7 @@ def test_smaller_k_is_predicted_from_the_largest(lab):
     assert [cell["predicted"] for cell in predicted.values()] == [False, True, True, False]
     assert len(lab.journal("timed")) <= 2 * 60 + 2 * 8
     assert "†" in lab.printed
+    assert predicted["t-small-k8"]["speedup_ci"]  # though every prompt ran, without timing noise
     measured = lab.run("ksweep")[CELL]
     low, high = predicted[CELL]["speedup_ci"]
     assert (low < measured["speedup"] < high, measured["predicted"]) == (True, False)

@@ -36,8 +36,13 @@ class Noise:
     def se(self) -> float:
         return math.sqrt(self.variance)
 
+    @property
+    def _usable_df(self) -> float:
+        """A launch variance near zero has almost none, which would make any interval endless."""
+        return max(self.df, 1)
+
     def half_width(self, tail: float = 0.025) -> float:
-        return float(stdtrit(self.df, 1 - tail)) * self.se
+        return float(stdtrit(self._usable_df, 1 - tail)) * self.se
 
     def around(self, value: float) -> Interval | None:
         half = self.half_width()
@@ -50,7 +55,7 @@ class Noise:
 
     def chance_below(self, estimate: float) -> float:
         """The one-sided p-value of an estimate this low, when the truth is 0."""
-        return float(stdtr(self.df, estimate / max(self.se, 1e-9)))
+        return float(stdtr(self._usable_df, estimate / max(self.se, 1e-9)))
 
 
 def ratio_of_sums(top: Floats, bottom: Floats) -> tuple[float, Noise]:

@@ -97,10 +97,8 @@ def _size(cell: GateCell, cause: str | None) -> tuple[float | None, tuple[float,
     else:
         change, interval, sign = cell.change, cell.change_ci, 1
     ends = sorted(sign * math.log1p(max(end, -0.999999)) for end in interval or ())
-    return None if change is None else sign * math.log1p(change), (
-        ends[0],
-        ends[1],
-    ) if ends else None
+    size = None if change is None else sign * math.log1p(change)
+    return size, (ends[0], ends[1]) if ends else None
 
 
 def _try(

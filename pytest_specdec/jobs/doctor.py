@@ -162,8 +162,8 @@ class Doctor:
             yield from found
             hardware = arm.run.config.hardware
             for launch in arm.run.launches if not hardware.gpus else ():
-                if text := unused_vectors(launch.system_info, hardware.cpu_features):
-                    yield Finding("warning", text)
+                if warning := unused_vectors(launch.system_info, hardware.cpu_features):
+                    yield Finding("warning", warning)
 
     def _try(self, cell: Cell, related: list[Cell], server: Server) -> list[Finding]:
         tokenizer = Tokenizer(self._models[cell.setup.model].header, cell.setup.raw, lambda _: "")
