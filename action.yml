@@ -64,6 +64,7 @@ runs:
         STRICT: ${{ inputs.strict }}
         GITHUB_TOKEN: ${{ github.token }}
         SPECDEC_CACHE: ${{ runner.temp }}/specdec-cache
+        HF_HUB_CACHE: ${{ runner.temp }}/specdec-cache/hub
       run: |
         words=(--server "$SERVER" --against "$AGAINST" --suite "$SUITE" --budget "$BUDGET" --out "$OUT")
         if [ "$STRICT" = true ]; then words+=(--strict); fi

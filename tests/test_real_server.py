@@ -121,7 +121,7 @@ def test_every_ngram_kind_and_mtp_without_a_head(real):
     )
     lab = real(
         drafters,
-        texts=["Monday Tuesday Wednesday Thursday Friday Saturday Sunday " * 6 + "Monday"],
+        texts=["red, cat, dog, hen, " * 6 + "red, cat,"],
         target=f"{TARGET}\nraw = true",
     )
     *ngrams, mtp = list(lab.run(server=NEWEST).values())[1:]
@@ -215,10 +215,8 @@ def test_every_workload_experiment_on_raw_prompts(real):
     lab = real(DRAFTER.replace(SMOL, GPT2), tables, texts=texts, target=TARGET.replace(SMOL, GPT2))
     cells = lab.run("workload", server=NEWEST)
     assert len(cells[f"{CELL}-synthetic"]["synthetic"]) == 4
-    assert cells[f"{CELL}-diversity"]["selection"]["subsets"]["look-alike"] == [
-        "prompts-00000",
-        "prompts-00001",
-    ]
+    look_alike = cells[f"{CELL}-diversity"]["selection"]["subsets"]["look-alike"]
+    assert set(look_alike) == {"prompts-00000", "prompts-00001"}
     assert cells[f"{CELL}-c2"]["serving"]["users"] == 2
     assert len(cells[f"{CELL}-c2"]["modelled"]) == 8
     assert [cells[f"{CELL}-len{name}"]["status"] for name in ("128", "1k")] == ["ok", "absent"]

@@ -12,6 +12,7 @@ from pytest_specdec.analysis.sample import Pair, Sample
 from pytest_specdec.records import Reply
 
 MIN_PROBES = 4
+_LUCKY_PROBES = 3
 _TOLERANCE = 0.03  # in tokens per round
 
 
@@ -112,7 +113,9 @@ def predict(counts: Sample, probes: Sample) -> Prediction | None:
     per_round = counts.tokens / counts.rounds
     scales = np.log(probes.speed / probes.base_speed / per_round[rows])
     misses = np.log(probes.tokens / probes.rounds / per_round[rows])
-    noise = Noise.of_mean(scales) + probes.with_launch_noise().shared_noise
+    # Probing stops when the spread looks small, which with few probes is often luck.
+    allowance = math.sqrt(1 + _LUCKY_PROBES / len(probes))
+    noise = Noise.of_mean(scales).times(allowance) + probes.with_launch_noise().shared_noise
     sample = replace(
         counts,
         speed=counts.base_speed * per_round * math.exp(scales.mean()),

@@ -8,7 +8,7 @@ from pytest_specdec.server.build import Build
 from pytest_specdec.server.device import Device
 from pytest_specdec.server.help_text import RENAMED, Help
 from pytest_specdec.suite.cells import Cell, Speculation
-from pytest_specdec.suite.kinds import KNOWN_KINDS
+from pytest_specdec.suite.kinds import KNOWN_KINDS, Kind
 from pytest_specdec.suite.schema import SERVER_DEFAULT
 
 _LOOKUP = 3  # ngram-simple drafts nothing when its lookup is longer than k
@@ -74,11 +74,19 @@ def server_command(
     return [*command, *extra]
 
 
+def _own_flags(flags: Help, kind: Kind, *settings: str) -> list[str]:
+    """An n-gram kind's flags for one setting, under whichever of its names the build has."""
+    # 9222 lists ngram-map-k4v's flags, and reads ngram-map-k's in their place.
+    names = [kind.spec_type, *["ngram-map-k"] * (kind.name == "ngram-map-k4v")]
+    found = (flags.first(*(f"--spec-{name}-{setting}" for setting in settings)) for name in names)
+    return list(filter(None, found))
+
+
 def _k_flags(flags: Help, speculation: Speculation) -> list[str]:
     kind = speculation.kind
-    own = f"--spec-{kind.spec_type}-" + ("n-max" if kind.name == "ngram-mod" else "size-m")
-    if kind.is_ngram and flags.first(own):
-        return [own]
+    own = _own_flags(flags, kind, "n-max" if kind.name == "ngram-mod" else "size-m")
+    if kind.is_ngram and own:
+        return own
     # With one set of n-gram flags, the draft is the lesser of these two.
     shared = flags.first("--spec-ngram-size-m") if kind.is_ngram and not kind.remembers else None
     return list(filter(None, [shared, flags.first(*RENAMED["k"])]))
@@ -95,12 +103,11 @@ def _speculation_pins(flags: Help, speculation: Speculation) -> _Pins:
         if speculation.p_min != SERVER_DEFAULT:
             pins.append((flags.first(*RENAMED["p-min"]), f"{speculation.p_min:g}"))
         return pins
-    lookup, prefix = speculation.lookup, f"--spec-{kind.spec_type}"
+    lookup = speculation.lookup
     if k != SERVER_DEFAULT:
-        pins.append((flags.first(f"{prefix}-n-min"), 0))
+        pins += [(flag, 0) for flag in _own_flags(flags, kind, "n-min")]
         lookup = lookup or (None if kind.remembers else min(int(k), _LOOKUP))
     if lookup:
-        pins.append(
-            (flags.first(f"{prefix}-size-n", f"{prefix}-n-match", "--spec-ngram-size-n"), lookup)
-        )
+        own = [(flag, lookup) for flag in _own_flags(flags, kind, "size-n", "n-match")]
+        pins += own or [(flags.first("--spec-ngram-size-n"), lookup)]
     return pins
