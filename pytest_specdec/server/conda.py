@@ -18,7 +18,7 @@ def name(version: int) -> str:
 
 
 def variants() -> list[str]:
-    """Build strings, best first. The x86 CPU builds include Vulkan."""
+    """Build strings, best first. "cpu" includes Metal on Apple silicon, and Vulkan off the Mac."""
     if platform.system() == "Darwin":
         return ["mps", "metal", "cpu"] if platform.machine() == "arm64" else ["cpu"]
     return ["cuda", "vulkan", "cpu"] if cuda_version() else ["cpu", "vulkan"]
