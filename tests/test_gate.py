@@ -135,9 +135,23 @@ def test_on_other_hardware_only_counts_are_gated(lab, stored):
 def test_what_the_stored_baseline_cant_speak_for_is_inconclusive(lab, stored):
     write_gguf(lab.folder / "draft.gguf", block_count=5)
     assert "other models" in lab.gate(stored)[CELL]["notes"][0]
+    assert "It has other models." in " ".join(lab.printed.split())
     lab.suite(NGRAM)
     cells = lab.gate(stored)
     assert [cells[name]["verdict"] for name in (CELL, "t-ngram-k3")] == ["inconclusive"] * 2
+
+
+def test_a_stored_baseline_is_held_against_the_cells_that_ran(lab):
+    write_gguf(lab.folder / "second.gguf", block_count=5)
+    second = '\n[[target]]\nname = "u"\nmodel = "second.gguf"\n'
+    lab.suite(DRAFTER + second + NGRAM)
+    lab.run()
+    assert lab.specdec("baseline", lab.out, "saved")[0] == 0
+    output = lab.specdec("gate", "--against", "saved", "-k", "u-ngram")[1]
+    assert "Hardware, models and prompts match." in " ".join(output.split())
+    lab.suite(DRAFTER + second.replace('"u"', '"v"') + NGRAM)
+    output = lab.specdec("gate", "--against", "saved", "-k", "v-ngram")[1]
+    assert "It has none of the cells that ran." in " ".join(output.split())
 
 
 def test_ci_gets_the_alert_in_every_form(lab, monkeypatch):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from pytest_specdec.analysis.drift import Drift, drifts
-from pytest_specdec.analysis.gate import gate_group
+from pytest_specdec.analysis.gate import differences, gate_group
 from pytest_specdec.analysis.gate_rule import GateCell
 from pytest_specdec.analysis.result import CellResult, LoadRun, cell_result
 from pytest_specdec.records import Entry, GatePoint, GateRule, Run, RunConfig, StoredBaseline
@@ -19,6 +19,7 @@ class GateResult:
     stored: bool
     tolerance: float
     changed_defaults: dict[str, tuple[str, str]]
+    differing: list[str] | None = None  # from a stored baseline; None without a cell in common
     history: list[GatePoint] = field(default_factory=list)
     drift: list[Drift] = field(default_factory=list)
 
@@ -91,6 +92,7 @@ def _gate(entries: list[Entry], load: LoadRun, stored: StoredBaseline | None) ->
         old=old,
         new=new,
         stored=stored is not None,
+        differing=_differing(entries, load, stored) if stored else None,
         tolerance=(entries[0].gate or GateRule()).tolerance,
         changed_defaults={
             name: (value, after[name])
@@ -98,3 +100,13 @@ def _gate(entries: list[Entry], load: LoadRun, stored: StoredBaseline | None) ->
             if after.get(name, value) != value
         },
     )
+
+
+def _differing(entries: list[Entry], load: LoadRun, stored: StoredBaseline) -> list[str] | None:
+    then = {cell.id: cell.config for cell in stored.cells}
+    by_cell = [
+        differences(run.config, then[entry.id])
+        for entry in entries
+        if entry.id in then and (run := load(entry.run))
+    ]
+    return list(dict.fromkeys(name for names in by_cell for name in names)) if by_cell else None

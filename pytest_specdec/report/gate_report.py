@@ -3,7 +3,6 @@
 from collections import Counter
 
 from pytest_specdec.analysis.drift import Drift
-from pytest_specdec.analysis.gate import differences
 from pytest_specdec.analysis.gate_rule import GateCell
 from pytest_specdec.analysis.summary import GateResult
 from pytest_specdec.report.table import Estimate, Table, estimate, table
@@ -64,9 +63,13 @@ def gate_notes(gate: GateResult) -> list[str]:
         felt = any(name in _SPECULATION_DEFAULTS for name in changed)
         hint = ' A drafter feels k and p-min when it sets them to "server".' * felt
         notes.append(f"Changed defaults: {listed}.{hint}")
-    if gate.stored and gate.old and gate.new:
-        differing = " and ".join(differences(gate.new, gate.old))
-        told = f"It has other {differing}." if differing else "Hardware, models and prompts match."
+    if gate.stored and gate.old:
+        if gate.differing is None:
+            told = "It has none of the cells that ran."
+        elif gate.differing:
+            told = f"It has other {' and '.join(gate.differing)}."
+        else:
+            told = "Hardware, models and prompts match."
         notes.append(f"The stored baseline is from {gate.old.date[:10]}. {told}")
     return notes
 
