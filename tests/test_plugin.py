@@ -148,3 +148,4 @@ def test_one_pair_of_the_paper_suite_gives_back_the_published_figures(lab):
     assert speedup_miss <= 0.02
     assert break_even_miss <= 0.01
     assert "published speedup" in (lab.out / "tables" / "published.csv").read_text()
+    assert "not a measurement</h1>" in (lab.out / "report.html").read_text()

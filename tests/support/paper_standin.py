@@ -4,6 +4,7 @@ What comes out of it checks the pipeline. It is never a measurement.
 """
 
 import json
+import shutil
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from pytest_specdec.suite import cells_of, load_suite
 from pytest_specdec.suite.loading import published_figures
 from tests.support.lab import write_gguf, write_standin
 from tests.support.truth import population
+
+LABEL = "a pipeline check on a stand-in, not a measurement"
 
 
 def _file(ref):
@@ -47,7 +50,17 @@ def set_up(folder, only=""):
                 _drafting(cell, published, base) if spec else {}
             )
     server = write_standin(folder / "build", cells=truths, journal=False)
-    return ["--specdec-suite=paper", f"--specdec-server={server}", f"--specdec-data={data}"]
+    path = _labelled_copy(suite, folder)
+    return [f"--specdec-suite={path}", f"--specdec-server={server}", f"--specdec-data={data}"]
+
+
+def _labelled_copy(suite, folder):
+    """The suite's name is the title of its reports."""
+    shutil.copy(suite.folder / suite.published, folder)
+    text = (suite.folder / "paper.toml").read_text(encoding="utf-8")
+    path = folder / "paper.toml"
+    path.write_text(text.replace('name = "paper"', f'name = "{LABEL}"'), encoding="utf-8")
+    return path
 
 
 def _drafting(cell, published, base):
