@@ -71,6 +71,7 @@ def plots(summary: Summary) -> list[Plot]:
                 {cell.id: cell for cell in curves},
                 lambda axes, cell: _curves(axes, cell.by_domain, domains_of(curves)),
                 ("draft position", "share of rounds accepted"),
+                fixed_margins=True,
             ),
             *_panels(
                 "break_even_vs_k",
@@ -88,6 +89,7 @@ def plots(summary: Summary) -> list[Plot]:
                 sweeps,
                 lambda axes, cells: _curves(axes, {_k_label(cell): cell for cell in cells}),
                 ("draft position", "share of rounds accepted"),
+                fixed_margins=True,
             ),
             *_panels(
                 "best_k",
@@ -129,6 +131,7 @@ def _panels(
     subjects: dict[str, _T],
     draw: Callable[[Axes, _T], None],
     labels: tuple[str, str],
+    fixed_margins: bool = False,
 ) -> Iterator[Plot]:
     """A panel for each subject, over as many figures as it takes."""
     titles = list(subjects)
@@ -137,14 +140,28 @@ def _panels(
         across = 2 if len(page) == 4 else min(3, len(page))
         down = math.ceil(len(page) / across)
         width, height = (5.2, 3.8) if across < 3 else (3.6, 2.9)
-        figure = Figure(figsize=(max(width * across, 6), height * down), layout="constrained")
+        size = (max(width * across, 6), height * down)
+        figure = Figure(figsize=size, layout="none" if fixed_margins else "constrained")
         for index, title in enumerate(page, 1):
             axes = figure.add_subplot(down, across, index)
             axes.set(title=title[-48:], xlabel=labels[0], ylabel=labels[1])
             draw(axes, subjects[title])
+            if fixed_margins:
+                _place(axes, index - 1, across, down)
         output = io.BytesIO()
         figure.savefig(output, format="png", dpi=100, metadata={"Software": None})
         yield Plot(name if number == 1 else f"{name}_{number}", caption, output.getvalue())
+
+
+def _place(axes: Axes, index: int, across: int, down: int) -> None:
+    """Measuring text for a layout takes most of a large report's time. Shares have short labels."""
+    row, column = divmod(index, across)
+    axes.set_position(
+        ((column + 0.16) / across, (down - row - 0.84) / down, 0.8 / across, 0.73 / down)
+    )
+    axes.set_title(axes.get_title(), y=1)
+    axes.xaxis.set_label_coords(0.5, -0.11)
+    axes.yaxis.set_label_coords(-0.12, 0.5)
 
 
 def _styles(names: Iterable[_K]) -> dict[_K, tuple[str, str]]:
