@@ -141,7 +141,7 @@ def _panels(
         down = math.ceil(len(page) / across)
         width, height = (5.2, 3.8) if across < 3 else (3.6, 2.9)
         size = (max(width * across, 6), height * down)
-        figure = Figure(figsize=size, layout="none" if fixed_margins else "constrained")
+        figure = Figure(figsize=size, layout=None if fixed_margins else "constrained")
         for index, title in enumerate(page, 1):
             axes = figure.add_subplot(down, across, index)
             axes.set(title=title[-48:], xlabel=labels[0], ylabel=labels[1])
