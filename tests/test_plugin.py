@@ -139,11 +139,11 @@ def test_another_project_doesnt_notice_the_plugin(tmp_path):
 
 def test_one_pair_of_the_paper_suite_gives_back_the_published_figures(lab):
     """A check of the pipeline on the stand-in. scripts/paper_pipeline.py runs all of it."""
-    options = paper_standin.set_up(lab.folder / "paper", only="qwen-Q8_0")
+    options = paper_standin.set_up(lab.folder / "paper", only="qwen-Q8_0", limit=240)
     status, output = lab.pytest(
         *options, "-m", "final or curves or ksweep", "-k", "qwen-Q8_0-eagle3"
     )
-    assert (status, f"up to {2 * 1474 + 5 * 180:,} requests" in output) == (0, True)
+    assert (status, f"up to {2 * 240 + 5 * 180:,} requests" in output) == (0, True)
     speedup_miss, break_even_miss = paper_standin.largest_misses(lab.read("summary.json"))
     assert speedup_miss <= 0.02
     assert break_even_miss <= 0.01

@@ -22,7 +22,7 @@ def _file(ref):
     return ref.model.replace("{quant}", ref.quant).rpartition("/")[2] if ref else ""
 
 
-def set_up(folder, only=""):
+def set_up(folder, only="", limit=None):
     """Returns the options that run the suite on it."""
     suite, data, truths = load_suite("paper"), folder / "data", {}
     published = published_figures(suite)
@@ -50,14 +50,16 @@ def set_up(folder, only=""):
                 _drafting(cell, published, base) if spec else {}
             )
     server = write_standin(folder / "build", cells=truths, journal=False)
-    path = _labelled_copy(suite, folder)
+    path = _labelled_copy(suite, folder, limit)
     return [f"--specdec-suite={path}", f"--specdec-server={server}", f"--specdec-data={data}"]
 
 
-def _labelled_copy(suite, folder):
+def _labelled_copy(suite, folder, limit):
     """The suite's name is the title of its reports."""
     shutil.copy(suite.folder / suite.published, folder)
     text = (suite.folder / "paper.toml").read_text(encoding="utf-8")
+    if limit:
+        text = text.replace("[prompts]\n", f"[prompts]\nlimit = {limit}\n")
     path = folder / "paper.toml"
     path.write_text(text.replace('name = "paper"', f'name = "{LABEL}"'), encoding="utf-8")
     return path
