@@ -254,3 +254,4 @@ def test_bisect_finds_the_first_bad_build_past_one_that_wont_start(lab, fault, c
 def test_bisect_needs_a_regression_between_the_ends(lab):
     status, output = lab.specdec("bisect", "build", lab.build("b1"), lab.build("b2"))
     assert (status, "nothing to follow" in output) == (1, True)
+    assert f"{CELL}: unchanged. Change in tok/s" in output

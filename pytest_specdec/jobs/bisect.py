@@ -10,6 +10,7 @@ from pytest_specdec.jobs.gate import GroupGate, Side
 from pytest_specdec.jobs.session import Session
 from pytest_specdec.jobs.workbench import Workbench
 from pytest_specdec.records import RunConfig
+from pytest_specdec.report.gate_report import gate_sentence
 from pytest_specdec.server import conda, github
 from pytest_specdec.server.locate import find_build
 from pytest_specdec.suite import Cell
@@ -59,6 +60,8 @@ def bisect(bench: Workbench, cells: Sequence[Cell], builds: Sequence[str]) -> Bi
     assert session.sides and isinstance(session.sides[0], Side)
     regressed = [cell for cell in cells if session.verdict(cell).verdict == "regressed"]
     if not regressed:
+        for cell in cells:
+            say(gate_sentence(session.verdict(cell)))
         return None
     cell = min(regressed, key=lambda cell: _weight(session.verdict(cell)))
     fault = session.verdict(cell)
