@@ -1,6 +1,7 @@
 """The errors that reach users. Each message names the cause and the remedy."""
 
 import errno
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -29,6 +30,10 @@ class BrokenBuildError(BuildError):
     """The build is there, and doesn't run at all."""
 
 
+class UnreachableError(BuildError):
+    """A download site can't be reached now, which says nothing about the build."""
+
+
 class StoreError(SpecdecError):
     """A results folder can't be read or written."""
 
@@ -37,8 +42,20 @@ class ServerError(SpecdecError):
     """A server didn't start, or stopped answering."""
 
 
+class NoMemoryError(ServerError):
+    """A server ran out of memory as it started."""
+
+
 class RequestError(SpecdecError):
     """A live server refused one request."""
+
+
+class DisconnectedError(RequestError):
+    """The connection broke, which is how a crash shows first."""
+
+
+class InvalidReplyError(RequestError):
+    """The reply's counters or times can't be true."""
 
 
 class OverContextError(RequestError):
@@ -47,6 +64,26 @@ class OverContextError(RequestError):
 
 class UnsupportedError(SpecdecError):
     """This build or model can't run the cell, which is then `absent`."""
+
+
+class InternalError(SpecdecError):
+    """A fault of this program. It has an exit status of its own, which no verdict shares."""
+
+
+@contextmanager
+def explained(*others: type[Exception]) -> Iterator[None]:
+    """Whatever goes wrong inside comes out as a SpecdecError, or as one of `others`."""
+    try:
+        with disk_trouble_explained():
+            yield
+    except Exception as error:
+        if isinstance(error, (SpecdecError, *others)):
+            raise
+        logging.getLogger(__package__).info("internal error", exc_info=True)
+        raise InternalError(
+            f"pytest-specdec itself failed ({error!r:.300}). What was measured is kept. "
+            "Run it again with -v, and report what that prints."
+        ) from error
 
 
 @contextmanager

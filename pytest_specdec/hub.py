@@ -40,3 +40,9 @@ def hub_file_size(repo: str, name: str) -> int | None:
         return get_hf_file_metadata(hf_hub_url(repo, name)).size
     except Exception:  # only an estimate is lost; the download reports the cause
         return None
+
+
+def hub_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)

@@ -28,13 +28,12 @@ def fit_line(whole: Sample) -> Line:
     alpha, n = sample.accepted / sample.drafted, len(sample)
     if len(np.unique(alpha.round(9))) < _LEAST_DISTINCT_ALPHAS:
         return Line(reason="too few distinct alphas" if n else "nothing was drafted")
-    offset, speed = alpha - alpha.mean(), sample.speed - sample.speed.mean()
-    spread = float(offset @ offset)
-    beta = float(offset @ speed) / spread
-    residual = speed - beta * offset
-    scatter = float(residual @ residual) / (n - 2)
-    r2 = 1 - float(residual @ residual) / float(speed @ speed) if speed.any() else None
-    slope_noise = Noise(scatter / spread, n - 2)
+    from statsmodels.regression.linear_model import OLS  # it takes a second to load
+
+    fit = OLS(sample.speed, np.column_stack([np.ones(n), alpha])).fit()
+    beta, residual, scatter = float(fit.params[1]), fit.resid, float(fit.scale)
+    r2 = float(fit.rsquared) if np.ptp(sample.speed) else None
+    slope_noise = Noise(float(fit.bse[1]) ** 2, n - 2)
     if beta <= max(slope_noise.half_width(), 1e-9):
         return Line(beta=beta, r2=r2, reason="the slope isn't clearly positive")
     base = float(sample.base_speed.mean())

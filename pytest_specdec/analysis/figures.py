@@ -1,4 +1,4 @@
-"""Every estimate that one sample gives. The names are summary.json's."""
+"""Every estimate that one sample gives, in three parts. The names are summary.json's."""
 
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ from pytest_specdec.analysis.speedup import speedup, wall_speedup
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figures:
+class Speed:
     n: int = 0
     launches: int = 0
     tok_per_s: float | None = None
@@ -26,14 +26,25 @@ class Figures:
     speedup_median: float | None = None
     wall_speedup: float | None = None
     wall_speedup_ci: Interval | None = None
+    time_saved: float | None = None
+    time_saved_ci: Interval | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Acceptance:
     alpha: float | None = None
     alpha_ci: Interval | None = None
+    alpha_pooled: float | None = None
     tau: float | None = None
     draft_n: float | None = None
     draft_n_accepted: float | None = None
     drafting_rounds: float | None = None
     acceptance_by_position: list[float] | None = None
     acceptance_by_position_ci: list[Interval | None] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BreakEven:
     alpha_be: float | None = None
     alpha_be_ci: Interval | None = None
     alpha_be_ci_study: Interval | None = None
@@ -45,10 +56,24 @@ class Figures:
     alpha_be_cost_ci: Interval | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Figures(BreakEven, Acceptance, Speed):
+    """The three side by side."""
+
+
 def baseline_figures(sample: Sample) -> Figures:
+    return Figures(**vars(_own_speed(sample))) if len(sample) else Figures()
+
+
+def cell_figures(sample: Sample, population: int | None = None) -> Figures:
     if not len(sample):
         return Figures()
-    return Figures(
+    parts = _speed(sample, population), _acceptance(sample), _break_even(sample)
+    return Figures(**{name: value for part in parts for name, value in vars(part).items()})
+
+
+def _own_speed(sample: Sample) -> Speed:
+    return Speed(
         n=len(sample),
         launches=sample.launches,
         tok_per_s=float(sample.speed.mean()),
@@ -58,15 +83,11 @@ def baseline_figures(sample: Sample) -> Figures:
     )
 
 
-def cell_figures(sample: Sample, population: int | None = None) -> Figures:
-    if not len(sample):
-        return Figures()
-    ratio, noise = speedup(sample, population)
-    wall, wall_noise = wall_speedup(sample)
-    line, (cost, cost_interval) = fit_line(sample), cost_model(sample)
-    ratios = sample.speed / sample.base_speed
-    figures = replace(
-        baseline_figures(sample),
+def _speed(sample: Sample, population: int | None) -> Speed:
+    (ratio, noise), (wall, wall_noise) = speedup(sample, population), wall_speedup(sample)
+    ratios, interval = sample.speed / sample.base_speed, wall_noise.around_ratio(wall)
+    return replace(
+        _own_speed(sample),
         baseline_tok_per_s=float(sample.base_speed.mean()),
         baseline_ttft_ms=float(sample.base_ttft_ms.mean()),
         speedup=ratio,
@@ -74,11 +95,37 @@ def cell_figures(sample: Sample, population: int | None = None) -> Figures:
         speedup_mean=float(ratios.mean()),
         speedup_median=float(np.median(ratios)),
         wall_speedup=wall,
-        wall_speedup_ci=wall_noise.around_ratio(wall),
+        wall_speedup_ci=interval,
+        time_saved=1 - 1 / wall,
+        time_saved_ci=interval and (1 - 1 / interval[0], 1 - 1 / interval[1]),
+    )
+
+
+def _acceptance(sample: Sample) -> Acceptance:
+    totals = Acceptance(
         tau=float(sample.accepted.mean()),
         draft_n=float(sample.drafted.sum()),
         draft_n_accepted=float(sample.accepted.sum()),
         drafting_rounds=float(sample.drafting_rounds.sum()),
+    )
+    if not len(drafting := sample.where(sample.drafted > 0)):
+        return totals
+    alphas = drafting.accepted / drafting.drafted
+    # Rounds of one prompt are alike, so the band is over prompts.
+    curve = [ratio_of_sums(kept, drafting.drafting_rounds) for kept in drafting.by_position.T]
+    return replace(
+        totals,
+        alpha=float(alphas.mean()),
+        alpha_ci=_share_interval(float(alphas.mean()), Noise.of_mean(alphas)),
+        alpha_pooled=float(drafting.accepted.sum() / drafting.drafted.sum()),
+        acceptance_by_position=[share for share, _ in curve] or None,
+        acceptance_by_position_ci=[_share_interval(*point) for point in curve] or None,
+    )
+
+
+def _break_even(sample: Sample) -> BreakEven:
+    line, (cost, cost_interval) = fit_line(sample), cost_model(sample)
+    return BreakEven(
         alpha_be=line.alpha_be,
         alpha_be_ci=line.interval,
         alpha_be_ci_study=line.study_interval,
@@ -88,22 +135,6 @@ def cell_figures(sample: Sample, population: int | None = None) -> Figures:
         r2=line.r2,
         alpha_be_cost=cost,
         alpha_be_cost_ci=cost_interval,
-    )
-    return _with_acceptance(figures, sample.where(sample.drafted > 0))
-
-
-def _with_acceptance(figures: Figures, drafting: Sample) -> Figures:
-    if not len(drafting):
-        return figures
-    alphas = drafting.accepted / drafting.drafted
-    # Rounds of one prompt are alike, so the band is over prompts.
-    curve = [ratio_of_sums(kept, drafting.drafting_rounds) for kept in drafting.by_position.T]
-    return replace(
-        figures,
-        alpha=float(alphas.mean()),
-        alpha_ci=_share_interval(float(alphas.mean()), Noise.of_mean(alphas)),
-        acceptance_by_position=[share for share, _ in curve] or None,
-        acceptance_by_position_ci=[_share_interval(*point) for point in curve] or None,
     )
 
 

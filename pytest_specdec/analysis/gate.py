@@ -2,16 +2,23 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from pytest_specdec.analysis.changes import Changes
+from pytest_specdec.analysis.evidence import unaudited
 from pytest_specdec.analysis.gate_rule import GateCell, judge_group
-from pytest_specdec.analysis.intervals import Noise
 from pytest_specdec.analysis.result import CellResult, LoadRun, audited, cell_result
-from pytest_specdec.analysis.sample import Pair, Sample, paired, usable
-from pytest_specdec.records import Entry, GateRule, RunConfig, StoredBaseline, StoredCell
+from pytest_specdec.analysis.sample import paired, usable
+from pytest_specdec.analysis.stored import differences, pairs_of
+from pytest_specdec.records import Entry, Finding, GateRule, Run, StoredBaseline, StoredCell
 
-_STORED_PROMPTS = 240
+_KNOWN_BEFORE = (
+    "metric",
+    "old_tok_per_s",
+    "new_tok_per_s",
+    "old_alpha",
+    "new_alpha",
+    "output",
+    "notes",
+)
 
 
 @dataclass(frozen=True)
@@ -26,31 +33,37 @@ def gate_group(
     entries: list[Entry], load: LoadRun, stored: StoredBaseline | None, finished: bool = True
 ) -> list[GateCell]:
     """`entries` are one group's, of both sides."""
-    results = {
-        (entry.side, entry.id): cell_result(entry if finished else _as_done(entry), load)
-        for entry in entries
-    }
+    results = {(entry.side, entry.id): cell_result(entry, load) for entry in entries}
     cases = {}
     for (side, name), new in results.items():
         if side == "new" and stored:
-            then = next((cell for cell in stored.cells if cell.id == name), None)
-            cases[name] = _against_stored(new, then, load)
+            cases[name] = _against_stored(new, stored.cell(name), load)
         elif side == "new":
             cases[name] = _against_live(new, results.get(("old", name)), load)
     timed = {name: c.changes for name, c in cases.items() if c.changes and c.changes.launches}
-    judged = judge_group(timed, entries[0].baseline_id, entries[0].gate or GateRule(), finished)
-    return [_merged(case.known, judged.get(name)) for name, case in cases.items()]
-
-
-def _as_done(entry: Entry) -> Entry:
-    return replace(entry, state="done") if entry.state == "unfinished" else entry
+    baseline = entries[0].baseline_id
+    judged = judge_group(timed, baseline, entries[0].gate or GateRule(), finished)
+    cells = {name: _merged(case.known, judged.get(name)) for name, case in cases.items()}
+    # The cells share one error rate, so without one of them the others' verdicts can shift.
+    if lacking := next((cell for cell in cells.values() if cell.verdict == "incomplete"), None):
+        cells |= {
+            name: replace(cell, verdict="incomplete", notes=lacking.notes, open=False)
+            for name, cell in cells.items()
+            if cell.verdict not in ("regressed", "incomplete")
+        }
+    return [
+        _like_its_baseline(
+            replace(cell, findings=cell.findings + results["new", name].findings),
+            cells.get(baseline),
+        )
+        for name, cell in cells.items()
+    ]
 
 
 def _merged(known: GateCell, timed: GateCell | None) -> GateCell:
-    if timed is None:
-        return known
-    fields = ("metric", "old_tok_per_s", "new_tok_per_s", "output", "notes")
-    cell = replace(timed, **{name: getattr(known, name) for name in fields})
+    cell = (
+        replace(timed, **{name: getattr(known, name) for name in _KNOWN_BEFORE}) if timed else known
+    )
     if known.cause:
         return replace(cell, verdict="regressed", cause=known.cause, open=False, more_prompts=None)
     if known.output == "unchecked" and cell.verdict != "regressed":
@@ -58,13 +71,31 @@ def _merged(known: GateCell, timed: GateCell | None) -> GateCell:
     return cell
 
 
+def _like_its_baseline(cell: GateCell, baseline: GateCell | None) -> GateCell:
+    """A cell is held to its baseline's output, so that one's verdict on it is the cell's too."""
+    if baseline is None or cell.id == baseline.id or cell.verdict == "incomplete":
+        return cell
+    if baseline.verdict == "incomplete":
+        return replace(cell, verdict="incomplete", cause=None, notes=baseline.notes, open=False)
+    if baseline.cause == "output" and cell.cause != "broken":
+        note = "Its baseline's output changed, and its own with it."
+        return replace(cell, verdict="regressed", cause="output", notes=[note], open=False)
+    return cell
+
+
+def _incomplete(name: str, message: str, findings: list[Finding]) -> _Case:
+    return _Case(GateCell(id=name, verdict="incomplete", notes=[message], findings=findings))
+
+
 def _not_comparable(new: CellResult, why_not_old: str | None) -> _Case | None:
     cell = GateCell(id=new.id, verdict="inconclusive")
+    if new.entry.state == "unfinished":
+        return _Case(replace(cell, notes=["The gate stopped before this cell was finished."]))
+    if new.is_incomplete:
+        return _incomplete(new.id, new.findings[0].message, [])
     if why_not_old:
         now = "" if new.status == "ok" else f" On the new side it is {new.status}: {new.reason}."
         return _Case(replace(cell, notes=[f"Not compared: {why_not_old}.{now}"]))
-    if new.entry.state == "unfinished":
-        return _Case(replace(cell, notes=["The gate stopped before this cell was finished."]))
     if new.status != "ok":
         note = f"It ran on the old build. On the new one it is {new.status}: {new.reason}"
         return _Case(replace(cell, verdict="regressed", cause="broken", notes=[note]))
@@ -72,7 +103,7 @@ def _not_comparable(new: CellResult, why_not_old: str | None) -> _Case | None:
 
 
 def _with_output(cell: GateCell, new: CellResult, old_verdict: str | None) -> GateCell:
-    if new.losslessness is None or new.sampled:
+    if new.losslessness is None:
         return cell
     verdict, reason = new.losslessness.verdict, new.losslessness.reason
     subject = "Against the old build's output" if new.is_baseline else "Against its baseline"
@@ -86,7 +117,15 @@ def _with_output(cell: GateCell, new: CellResult, old_verdict: str | None) -> Ga
     return replace(cell, output=verdict, notes=[f"{subject}, {reason}."] * changed)
 
 
+def _with_faults(cell: GateCell, new: CellResult, old: list[Finding]) -> GateCell:
+    """Its findings say which."""
+    fresh = {finding.kind for finding in new.faults} - {finding.kind for finding in old}
+    return replace(cell, cause=cell.cause or "broken") if fresh else cell
+
+
 def _against_live(new: CellResult, old: CellResult | None, load: LoadRun) -> _Case:
+    if old and old.is_incomplete and old.entry.state != "unfinished":
+        return _incomplete(new.id, old.findings[0].message, old.findings[:1])
     missing = "the old side has no such cell" if old is None else None
     if old and old.status != "ok":
         missing = f"on the old build it is {old.status}: {old.reason}"
@@ -95,27 +134,32 @@ def _against_live(new: CellResult, old: CellResult | None, load: LoadRun) -> _Ca
     assert old
     new_run, old_run = load(new.entry.run), load(old.entry.run)
     assert new_run and old_run
+    pairs = paired(new_run, old_run)
+    lacks = None if new.entry.evidence else _unpaired(new_run, old_run)
     if new.is_baseline:
+        lacks = lacks or unaudited(new_run, old_run, pairs, bool(new.entry.evidence))
         new = replace(new, losslessness=audited(new_run, old_run)[0])
+    if lacks:
+        return _incomplete(new.id, f"{lacks}.", [Finding("incomplete", f"{lacks}.", fails=True)])
     cell = GateCell(
-        id=new.id, verdict="inconclusive", old_tok_per_s=old.tok_per_s, new_tok_per_s=new.tok_per_s
+        id=new.id,
+        verdict="inconclusive",
+        old_tok_per_s=old.tok_per_s,
+        new_tok_per_s=new.tok_per_s,
+        old_alpha=old.alpha_pooled,
+        new_alpha=new.alpha_pooled,
     )
-    changes = Changes.between(usable(paired(new_run, old_run)))
-    return _Case(_with_output(cell, new, old.lossless), changes)
+    cell = _with_faults(_with_output(cell, new, old.lossless), new, old.faults)
+    return _Case(cell, Changes.between(usable(pairs)))
 
 
-def differences(new: RunConfig, old: RunConfig) -> list[str]:
-    def hashes(config: RunConfig) -> list[str]:
-        return [file.sha256 for file in (*config.target, *config.draft)]
-
-    pairs = {
-        "models": (hashes(new), hashes(old)),
-        "decoding": (new.decoding, old.decoding),
-        "hardware": (new.hardware, old.hardware),
-        "prompts": (new.prompts_digest, old.prompts_digest),
-        "arguments": (new.extra_args, old.extra_args),
-    }
-    return [name for name, (ours, theirs) in pairs.items() if ours != theirs]
+def _unpaired(new: Run, old: Run) -> str | None:
+    """Both sides get every prompt, so one that a side neither timed nor lost was deleted."""
+    seen = [
+        {r.prompt for r in run.records} | {f.prompt for f in run.failures} for run in (new, old)
+    ]
+    short = new if seen[1] - seen[0] else old if seen[0] - seen[1] else None
+    return f"runs/{short.name}/results.jsonl has lost lines" if short else None
 
 
 def _against_stored(new: CellResult, old: StoredCell | None, load: LoadRun) -> _Case:
@@ -133,47 +177,34 @@ def _against_stored(new: CellResult, old: StoredCell | None, load: LoadRun) -> _
         metric="speedup" if timed else "tokens per round",
         old_tok_per_s=old.tok_per_s,
         new_tok_per_s=new.tok_per_s,
+        old_alpha=old.alpha,
+        new_alpha=new.alpha_pooled,
     )
     if new.is_baseline:
-        note = "It runs. Its tok/s is shown and not gated."
-        return _Case(replace(cell, verdict="unchanged", metric="tok/s", notes=[note]))
-    cell = _with_output(cell, new, old.lossless)
-    changes = Changes.since(old, _pairs_of(new, load), timed)
+        return _Case(_against_stored_replies(replace(cell, metric="tok/s"), new, old, load))
+    cell = _with_faults(_with_output(cell, new, old.lossless), new, [])
+    changes = Changes.since(old, pairs_of(new, load), timed)
     notes = list(cell.notes)
     if differing:
         gated = f"Gated: {cell.metric}, on the {len(set(changes.prompt))} prompts in common."
         notes.append(f"The stored baseline has other {' and '.join(differing)}. {gated}")
-    verdict = "regressed" if cell.cause else cell.verdict
-    return _Case(replace(cell, verdict=verdict, notes=notes), changes)
+    return _Case(replace(cell, notes=notes), changes)
 
 
-def _pairs_of(result: CellResult, load: LoadRun) -> list[Pair]:
-    run = load(result.entry.run)
-    baseline = run and (run if result.is_baseline else load(run.config.baseline_run))
-    return usable(paired(run, baseline)) if run and baseline else []
-
-
-def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
-    assert result.config
-    pairs = _pairs_of(result, load)[:_STORED_PROMPTS]
-    sample = Sample.of(pairs)
-    rows: dict[str, list[Pair]] = {}
-    for record, base in pairs:
-        rows.setdefault(record.content, []).append((record, base))
-    noise = Noise.of_mean(sample.round_cost) + sample.shared_noise
-    prompts = {
-        content: (
-            round(own[0][0].tokens_per_round, 6),
-            round(float(np.exp(np.mean([np.log(r.tok_per_s / b.tok_per_s) for r, b in own]))), 4),
+def _against_stored_replies(
+    cell: GateCell, new: CellResult, old: StoredCell, load: LoadRun
+) -> GateCell:
+    """A baseline's speed can't be held against another day's. Its output can."""
+    run = load(new.entry.run)
+    assert run
+    if not (old.replies and new.entry.evidence):
+        note = (
+            "Not compared: the stored baseline keeps no replies, so a change in the output can't "
+            "be seen. Save it again with `specdec baseline`."
         )
-        for content, own in rows.items()
-    }
-    return StoredCell(
-        id=result.id,
-        config=replace(result.config, command=[]),
-        lossless=result.lossless,
-        tok_per_s=result.tok_per_s,
-        prompts={} if result.is_baseline else prompts,
-        variance=min(noise.variance, 1.0),
-        launches=sample.launches,
-    )
+        return replace(cell, output="unchecked", notes=[note])
+    found = audited(run, run, old.replies)[0]
+    cell = _with_output(cell, replace(new, losslessness=found), None)
+    more = found.prompts < len(old.replies) and found.prompts < 12 and not cell.cause
+    notes = [*cell.notes, f"{found.prompts} replies were compared. Its tok/s is not gated."]
+    return replace(cell, verdict="unchanged", notes=notes, open=more, prompts=found.prompts)

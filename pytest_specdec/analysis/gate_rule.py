@@ -6,13 +6,13 @@ from typing import Literal
 
 from pytest_specdec.analysis.changes import Changes, Estimate
 from pytest_specdec.analysis.intervals import Interval, holm
-from pytest_specdec.records import GateRule
+from pytest_specdec.records import Finding, GateRule
 
 # The chance of any false `regressed` in a run, shared out between the three tests.
 _LEVELS = {"speed": 0.02, "prefill": 0.004, "acceptance": 0.001}
 _POWER_Z = 0.84  # for an 80% chance of seeing a change
 
-Verdict = Literal["regressed", "improved", "unchanged", "inconclusive"]
+Verdict = Literal["regressed", "improved", "unchanged", "inconclusive", "incomplete"]
 Cause = Literal["acceptance", "round-cost", "decode", "prefill", "output", "broken"]
 
 
@@ -37,9 +37,12 @@ class GateCell:
     df: float | None = None
     old_tok_per_s: float | None = None
     new_tok_per_s: float | None = None
+    old_alpha: float | None = None
+    new_alpha: float | None = None
     output: str | None = None
     open: bool = False  # another launch could decide it
     notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
 
 def judge_group(

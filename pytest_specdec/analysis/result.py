@@ -1,127 +1,74 @@
 """One cell's result, from its entry and its runs."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections.abc import Container
+from dataclasses import replace
 
 import numpy as np
 
 from pytest_specdec.analysis import lossless, replay
-from pytest_specdec.analysis.batch_model import BestK, alpha_from_accepted, modelled_k
+from pytest_specdec.analysis.batch_model import alpha_from_accepted, modelled_k
+from pytest_specdec.analysis.evidence import LoadRun, shortfall
 from pytest_specdec.analysis.figures import Figures, baseline_figures, cell_figures
+from pytest_specdec.analysis.findings import (
+    BASELINE_DRAFTS,
+    findings_of,
+    is_ngram,
+    may_draft_nothing,
+)
 from pytest_specdec.analysis.lossless import Losslessness
+from pytest_specdec.analysis.parts import CellResult, Standing
+from pytest_specdec.analysis.resources import Telemetry, telemetry_of
 from pytest_specdec.analysis.sample import Pair, Sample, exclusions, lost_too_many, paired, usable
-from pytest_specdec.analysis.thresholds import Check, Outcome, against, check_thresholds
-from pytest_specdec.analysis.workloads import Gap, Serving, serving, synthetic_gaps
-from pytest_specdec.records import Entry, Run, RunConfig
+from pytest_specdec.analysis.thresholds import check_thresholds
+from pytest_specdec.analysis.workloads import serving, synthetic_gaps
+from pytest_specdec.records import Entry, Finding, Run
 
-LoadRun = Callable[[str | None], Run | None]
-_BUSY_SHARE = 0.2
-
-
-@dataclass(frozen=True, kw_only=True)
-class Telemetry:
-    peak_vram_mib: float | None = None
-    peak_power_w: float | None = None
-    joules_per_token: float | None = None
-    peak_ram_mib: float | None = None
-    busy: bool = False
-    throttled: bool = False
+__all__ = ["CellResult", "LoadRun", "Telemetry", "audited", "cell_result", "runs_of"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class CellResult(Figures):
-    """The figures over all prompts, and all that goes with them."""
-
-    entry: Entry
-    status: Literal["ok", "absent", "failed"]
-    reason: str | None = None
-    config: RunConfig | None = None
-    system_info: str = ""
-    k_effective: int | None = None
-    predicted: bool = False
-    probes: int = 0
-    excluded: dict[str, int] = field(default_factory=dict)
-    by_domain: dict[str, Figures] = field(default_factory=dict)
-    losslessness: Losslessness | None = None
-    repeat_ids: list[int] = field(default_factory=list)  # the ids before the worst divergence
-    checks: list[Check] = field(default_factory=list)
-    telemetry: Telemetry = Telemetry()
-    seconds_per_token: list[float] = field(default_factory=list)
-    prompt_tokens: float | None = None
-    tokens_saved: int | None = None
-    synthetic: list[Gap] = field(default_factory=list)
-    subsets: dict[str, Figures] = field(default_factory=dict)
-    serving: Serving | None = None
-    modelled: list[BestK] = field(default_factory=list)
-
-    @property
-    def id(self) -> str:
-        return self.entry.id
-
-    @property
-    def is_baseline(self) -> bool:
-        return self.entry.drafter is None
-
-    @property
-    def lossless(self) -> str | None:
-        if self.losslessness:
-            return self.losslessness.verdict
-        return None if self.is_baseline else "unknown"
-
-    @property
-    def precision_reached(self) -> float | None:
-        return self.speedup_ci[1] / self.speedup - 1 if self.speedup and self.speedup_ci else None
-
-    @property
-    def pays(self) -> Outcome:
-        return against(self.speedup_ci, 1)
-
-    @property
-    def sampled(self) -> bool:
-        return self.config is not None and self.config.decoding["temperature"] > 0
+def runs_of(entry: Entry, load: LoadRun) -> tuple[Run, Run] | None:
+    """The cell's, and its baseline's."""
+    run = load(entry.run)
+    baseline = run and (run if entry.drafter is None else load(run.config.baseline_run))
+    return (run, baseline) if run and baseline else None
 
 
 def cell_result(entry: Entry, load: LoadRun) -> CellResult:
-    run = load(entry.run)
-    if entry.state == "absent" or run is None:
+    runs = runs_of(entry, load)
+    if entry.state == "absent" or runs is None:
         reason = entry.reason or "it hasn't been measured. Run again to resume"
         return CellResult(
-            entry=entry, status="absent" if entry.state == "absent" else "failed", reason=reason
+            entry=entry,
+            status="absent" if entry.state == "absent" else "failed",
+            reason=reason,
+            findings=entry.findings,
         )
-    baseline = run if entry.drafter is None else load(run.config.baseline_run)
-    if baseline is None:
-        return CellResult(entry=entry, status="failed", reason="its baseline's run is missing")
+    run, baseline = runs
     pairs = paired(run, baseline)
     kept = usable(pairs)
     sample = Sample.of([pair for pair in kept if pair[0].variant == "real"])
-    excluded = exclusions(run, pairs)
+    standing = _standing(entry, run, baseline, pairs, load)
     source = load(entry.replayed_from)
     prediction = _prediction(entry, sample, source, load) if source else None
     if prediction:
         sample = prediction.sample
+    if failure := standing.reason or _failure(standing, run, baseline, sample, len(pairs)):
+        # Its figures would describe something else than the cell, or a part that chance chose.
+        return CellResult(**vars(replace(standing, status="failed", reason=failure)), n=len(sample))
     result = CellResult(
+        **vars(standing),
         **vars(_figures(entry, sample, run.config.prompt_count, bool(prediction))),
-        entry=entry,
-        status="ok",
-        config=run.config,
-        system_info=run.launches[-1].system_info if run.launches else "",
         predicted=bool(prediction),
         probes=prediction.probes if prediction else 0,
-        excluded=excluded,
         by_domain={
             domain: _figures(entry, sample.where(sample.domain == domain), None, bool(prediction))
             for domain in sorted(set(sample.domain))
         },
-        telemetry=_telemetry(run),
+        telemetry=telemetry_of(run),
         seconds_per_token=(1 / sample.speed).tolist(),
         prompt_tokens=float(np.mean([record.prompt_n for record, _ in kept])) if kept else None,
         tokens_saved=_tokens_saved(run, pairs) if entry.precision else None,
     )
-    if failure := _failure(entry, run, result, len(pairs)):
-        # Its figures describe something else than the cell, or a part of it that chance chose.
-        known = {key: getattr(result, key) for key in ("n", "config", "excluded", "system_info")}
-        return CellResult(entry=entry, status="failed", reason=failure, **known)
     if entry.drafter is not None:
         losslessness, repeat_ids = audited(run, baseline)
         result = replace(
@@ -134,15 +81,38 @@ def cell_result(entry: Entry, load: LoadRun) -> CellResult:
     return _with_workload(result, sample, kept)
 
 
-def audited(run: Run, reference: Run) -> tuple[Losslessness, list[int]]:
-    """The verdict on `run`'s replies, and the ids before its worst divergence."""
+def audited(
+    run: Run, reference: Run, only: Container[str] | None = None
+) -> tuple[Losslessness, list[int]]:
+    """The verdict on `run`'s replies, or `only` those contents; the ids before the worst case."""
     if run.config.decoding["temperature"] > 0:
         reason = "with a temperature above 0, token identity says nothing"
         return Losslessness(verdict="unknown", reason=reason), []
-    wanted = {(record.block, record.prompt) for record, _ in paired(run, reference)}
+    records = (record for record, _ in paired(run, reference))
+    wanted = {(r.block, r.prompt) for r in records if only is None or r.content in only}
     audits = {a.prompt: a for a in run.audits if (a.block, a.prompt) in wanted}
     verdict = lossless.judge(list(audits.values()), reference.calibrations, len(wanted))
     return verdict, audits[verdict.cases[0].prompt].prefix if verdict.cases else []
+
+
+def _standing(entry: Entry, run: Run, baseline: Run, pairs: list[Pair], load: LoadRun) -> Standing:
+    findings, reason = [*entry.findings, *findings_of(run, baseline, pairs)], entry.reason
+    lacks = "it stopped before its end" if entry.state == "unfinished" else None
+    if entry.state == "done":
+        lacks = shortfall(entry, run, baseline, pairs, load)
+    if lacks:
+        had = "" if entry.gate else f"{len(pairs)} of {run.config.prompt_count} prompts; "
+        findings.insert(0, Finding("incomplete", f"{had}{lacks}. Run it again.", fails=True))
+        reason = str(findings[0]).rstrip(".")
+    return Standing(
+        entry=entry,
+        status="ok",
+        reason=reason,
+        findings=findings,
+        config=run.config,
+        system_info=run.launches[-1].system_info if run.launches else "",
+        excluded=exclusions(run, pairs),
+    )
 
 
 def _figures(entry: Entry, sample: Sample, prompts: int | None, predicted: bool) -> Figures:
@@ -163,22 +133,22 @@ def _prediction(
     )
 
 
-def _failure(entry: Entry, run: Run, result: CellResult, pairs: int) -> str | None:
-    lost = sum(count for cause, count in result.excluded.items() if cause != "sentinel")
-    if entry.state == "failed":
-        return entry.reason
-    if entry.state == "unfinished":
-        return f"it stopped after {pairs} of {run.config.prompt_count} prompts. Run again to resume"
-    if lost_too_many(lost, lost + max(pairs, result.n)):
-        last = run.failures[-1]
+def _failure(cell: Standing, run: Run, baseline: Run, sample: Sample, pairs: int) -> str | None:
+    if any(r.draft_n for r in baseline.records) or any(own.drafts for own in baseline.launches):
+        return BASELINE_DRAFTS
+    lost = sum(count for cause, count in cell.excluded.items() if cause != "sentinel")
+    if lost_too_many(lost, lost + max(pairs, len(sample))):
+        last = next(failure for failure in reversed(run.failures) if failure.prompt)
         remedy = " Raise `ctx`." if last.cause == "over_context" else ""
         return (
-            f"it lost {lost} of {lost + max(pairs, result.n)} prompts to errors. "
+            f"it lost {lost} of {lost + max(pairs, len(sample))} prompts to errors. "
             f"The last, on {last.prompt}: {last.message}.{remedy}"
         )
-    if not result.n:
+    if not len(sample):
         return "no reply was long enough to time"
-    if entry.drafter and not result.draft_n and not str(entry.kind).startswith("ngram"):
+    entry = cell.entry
+    excused = not entry.drafter or may_draft_nothing(entry.kind, entry.p_min, run.config)
+    if not (excused or sample.drafted.any()):
         return (
             "it drafted nothing: the server turned speculation off. "
             "`specdec doctor` checks the vocabularies and the drafter's kind"
@@ -192,26 +162,9 @@ def _k_effective(entry: Entry, run: Run) -> int | None:
     if told is None or seen > told:
         return seen or None
     # With p-min 0 a model fills every draft that has room, so a shorter one was clamped.
-    fills = entry.p_min == 0 and not str(entry.kind).startswith("ngram")
+    fills = entry.p_min == 0 and not any(map(is_ngram, str(entry.kind).split(",")))
     has_room = any(record.token_count > told + 2 for record in run.records)
     return seen if fills and has_room and seen else told
-
-
-def _telemetry(run: Run) -> Telemetry:
-    def peak(values: Iterable[float | None]) -> float | None:
-        return max((value for value in values if value is not None), default=None)
-
-    usages = [record.usage for record in run.records]
-    metered = [record for record in run.records if record.usage.energy_j is not None]
-    joules = sum(record.usage.energy_j or 0 for record in metered)
-    return Telemetry(
-        peak_vram_mib=peak(usage.vram_mib for usage in usages),
-        peak_power_w=peak(usage.power_w for usage in usages),
-        joules_per_token=joules / sum(r.token_count for r in metered) if joules else None,
-        peak_ram_mib=peak(usage.ram_mib for usage in usages),
-        busy=sum(usage.busy for usage in usages) > _BUSY_SHARE * len(usages),
-        throttled=any(usage.throttled for usage in usages),
-    )
 
 
 def _tokens_saved(run: Run, pairs: list[Pair]) -> int:

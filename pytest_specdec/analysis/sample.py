@@ -32,7 +32,7 @@ def usable(pairs: Sequence[Pair]) -> list[Pair]:
 def lost_prompts(run: Run, pairs: Sequence[Pair]) -> dict[str, str]:
     """Prompt id -> why it has no pair."""
     kept = {record.prompt for record, _ in pairs}
-    return {f.prompt: f.cause for f in run.failures if f.prompt not in kept}
+    return {f.prompt: f.cause for f in run.failures if f.prompt and f.prompt not in kept}
 
 
 def exclusions(run: Run, pairs: Sequence[Pair]) -> dict[str, int]:

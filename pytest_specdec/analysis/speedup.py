@@ -19,7 +19,7 @@ def speedup(sample: Sample, population: int | None = None) -> tuple[float, Noise
     With `population`, the interval is for the value over a prompt set of that size, which the
     sample is a stratified part of. Timing noise stays, however much of the set was run.
     """
-    ratio, influence = _ratio_of_means(sample.speed, sample.base_speed)
+    ratio, influence = ratio_of_means(sample.speed, sample.base_speed)
     n, strata = len(sample), int(np.count_nonzero(np.bincount(sample.stratum)))
     if population is None or n < 2 * strata or n < 3:
         return ratio, Noise.of_mean(influence) + sample.shared_noise
@@ -37,11 +37,11 @@ def wall_times(sample: Sample) -> tuple[Floats, Floats]:
 
 
 def wall_speedup(sample: Sample) -> tuple[float, Noise]:
-    ratio, influence = _ratio_of_means(*wall_times(sample))
+    ratio, influence = ratio_of_means(*wall_times(sample))
     return ratio, Noise.of_mean(influence) + sample.shared_noise
 
 
-def _ratio_of_means(top: Floats, bottom: Floats) -> tuple[float, Floats]:
+def ratio_of_means(top: Floats, bottom: Floats) -> tuple[float, Floats]:
     return float(top.mean() / bottom.mean()), top / top.mean() - bottom / bottom.mean()
 
 

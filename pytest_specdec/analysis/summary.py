@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from pytest_specdec.analysis.drift import Drift, drifts
-from pytest_specdec.analysis.gate import differences, gate_group
+from pytest_specdec.analysis.gate import gate_group
 from pytest_specdec.analysis.gate_rule import GateCell
 from pytest_specdec.analysis.result import CellResult, LoadRun, cell_result
+from pytest_specdec.analysis.stored import differences
 from pytest_specdec.records import Entry, GatePoint, GateRule, Run, RunConfig, StoredBaseline
 
 
@@ -17,6 +18,7 @@ class GateResult:
     old: RunConfig | None
     new: RunConfig | None
     stored: bool
+    finished: bool
     tolerance: float
     changed_defaults: dict[str, tuple[str, str]]
     differing: list[str] | None = None  # from a stored baseline; None without a cell in common
@@ -58,7 +60,7 @@ def summarise(entries: list[Entry], read_run: LoadRun, stored: StoredBaseline | 
         return run
 
     cells = [cell_result(entry, load) for entry in entries if entry.side == "new"]
-    gated = [entry for entry in entries if entry.campaign == "regression"]
+    gated = [entry for entry in entries if entry.gate]
     gate = _gate(gated, load, stored) if gated else None
     probes = sum(entry.costs.generated for entry in entries if entry.costs)
     return Summary(
@@ -92,6 +94,7 @@ def _gate(entries: list[Entry], load: LoadRun, stored: StoredBaseline | None) ->
         old=old,
         new=new,
         stored=stored is not None,
+        finished=all(entry.state != "unfinished" for entry in entries),
         differing=_differing(entries, load, stored) if stored else None,
         tolerance=(entries[0].gate or GateRule()).tolerance,
         changed_defaults={

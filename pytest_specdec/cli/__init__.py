@@ -3,11 +3,12 @@
 import click
 
 from pytest_specdec.cli import bisect, doctor, gate, project, prompts, tune
-from pytest_specdec.cli.common import Commands
+from pytest_specdec.cli.common import Commands, verbose_option
 
 
 @click.group(cls=Commands)
 @click.version_option(package_name="pytest-specdec")
+@verbose_option
 def main() -> None:
     """Measure speculative decoding in llama.cpp. The campaigns run with `pytest bench_cases`."""
 
@@ -15,6 +16,7 @@ def main() -> None:
 for command in (
     project.init,
     project.report,
+    project.compare,
     doctor.doctor,
     gate.gate,
     gate.baseline,

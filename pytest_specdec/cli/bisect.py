@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from pytest_specdec.cli import common
-from pytest_specdec.shell import slug
+from pytest_specdec.shell import folder_name
 
 
 @click.command()
@@ -32,26 +32,28 @@ def bisect(
     BUILDS are a good and a bad end (conda:7126 conda:9222), or every build in order.
     Exits 1 if the ends show no regression.
     """
-    from pytest_specdec.jobs import bisect as job
+    from pytest_specdec.jobs import bisect as bisecting
     from pytest_specdec.jobs.bug_report import conclusion, write_bug_report
+    from pytest_specdec.jobs.job import open_job
     from pytest_specdec.jobs.options import Options
-    from pytest_specdec.jobs.standalone import open_workbench
 
     names = [name for name in (good, *builds, bad) if name]
     if len(names) < 2:
         raise click.UsageError("Give a good build and a bad one.")
     settings = common.named_suite(suite)
     cells = common.chosen_cells(settings, ["regression"], words)
-    names = job.builds_between(*names) if len(names) == 2 else names
-    out = out or Path("reports") / f"{slug(settings.name)}-bisect"
+    names = (
+        bisecting.builds_between(names[0], names[1], settings.engine) if len(names) == 2 else names
+    )
+    out = out or Path("reports") / f"{folder_name(settings.name)}-bisect"
     options = Options(server=names[-1], against=names[0], out=out, **given)
-    with open_workbench(settings, options) as bench:
-        found = job.bisect(bench, cells, names)
+    with open_job(settings, options) as job:
+        found = bisecting.bisect(job, cells, names)
         if found is None:
             click.echo(
                 f"No cell clearly regressed from {names[0]} to {names[-1]}, so there is nothing to "
                 "follow. Raise --budget, or pick the cell with -k."
             )
             raise SystemExit(1)
-        name = write_bug_report(found, bench.store)
+        name = write_bug_report(found, job.store)
     click.echo(f"{conclusion(found)}\nBug report: {out / name}")

@@ -6,29 +6,51 @@ from typing import Any, TypeVar
 
 import click
 
-from pytest_specdec.errors import SpecdecError, SuiteError, disk_trouble_explained
+from pytest_specdec.errors import InternalError, SpecdecError, explained
+from pytest_specdec.measure.progress import Terminal, logged_to
+from pytest_specdec.shell import inert
 from pytest_specdec.suite import Cell, Suite, cells_of
+from pytest_specdec.suite.campaigns import matching
 from pytest_specdec.suite.loading import suite_or_default
 from pytest_specdec.suite.schema import seconds
 
-BAD_INPUT = 4  # as pytest has it
+CRASH, BAD_INPUT = 3, 4  # as pytest has them
 INTERRUPTED = 130
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Commands(click.Group):
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        super().add_command(verbose_option(cmd), name)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with disk_trouble_explained():
+            with explained(click.ClickException, click.exceptions.Exit, BrokenPipeError):
                 return super().invoke(ctx)
         except SpecdecError as error:
-            click.echo(f"ERROR: {error}", err=True)
-            ctx.exit(ctx.meta.get("error_status", BAD_INPUT))
+            click.echo(inert(f"ERROR: {error}"), err=True)
+            status = CRASH if isinstance(error, InternalError) else BAD_INPUT
+            ctx.exit(ctx.meta.get("error_status", status))
         except click.UsageError as error:
             error.show()
             ctx.exit(ctx.meta.get("error_status", BAD_INPUT))
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
+
+
+def _set_verbosity(ctx: click.Context, _: click.Parameter, count: int) -> None:
+    ctx.meta["verbose"] = ctx.meta.get("verbose", 0) + count
+    ctx.find_root().with_resource(logged_to(Terminal(), count))
+
+
+verbose_option = click.option(
+    "-v",
+    "--verbose",
+    count=True,
+    expose_value=False,
+    callback=_set_verbosity,
+    help="Show launches, requests and every table.",
+)
 
 
 def option(name: str, *names: str, **settings: Any) -> Callable[[_F], _F]:
@@ -54,14 +76,4 @@ def named_suite(name: str | None) -> Suite:
 
 
 def chosen_cells(suite: Suite, campaigns: Sequence[str], words: Sequence[str]) -> list[Cell]:
-    cells = [cell for campaign in campaigns for cell in cells_of(suite, campaign)]
-    exact = [cell for cell in cells if cell.id in words]
-    partial = [word.lower() for word in words if all(word != cell.id for cell in exact)]
-    chosen = [
-        c for c in cells if not words or c in exact or any(w in c.id.lower() for w in partial)
-    ]
-    if not chosen:
-        raise SuiteError(
-            f"No cell has {' or '.join(words)} in its id. Ids are like {cells[-1].id}."
-        )
-    return chosen
+    return matching([c for campaign in campaigns for c in cells_of(suite, campaign)], tuple(words))

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from pytest_specdec.campaigns import showing
 from pytest_specdec.cli import common
 from pytest_specdec.suite.cells import with_baselines
 
@@ -22,15 +23,18 @@ def doctor(
 ) -> None:
     """Check a suite against the build and this machine. Exits 1 on a problem."""
     from pytest_specdec.jobs.doctor import Doctor
+    from pytest_specdec.jobs.job import scratch_job
     from pytest_specdec.jobs.options import Options
-    from pytest_specdec.jobs.standalone import scratch_workbench
+    from pytest_specdec.jobs.session import Session
     from pytest_specdec.report.terminal import wrapped
 
     settings = common.named_suite(suite)
-    cells = with_baselines(common.chosen_cells(settings, ("final", "curves", "ksweep"), words))
+    cells = with_baselines(common.chosen_cells(settings, showing("overview"), words))
     counts: Counter[str] = Counter()
-    with scratch_workbench(settings, Options(**options)) as bench:
-        for finding in Doctor(bench, cells, download).findings(hashes):
+    with scratch_job(settings, Options(**options)) as job:
+        session = Session(job, cells)
+        doctor = Doctor(session.planner, session.prompts, session.rig)
+        for finding in doctor.examine(cells, download, hashes):
             counts[finding.level] += 1
             click.echo(wrapped(finding.text, f"{finding.level}: "))
     click.echo(f"\nProblems: {counts['problem']}. Warnings: {counts['warning']}.")

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from pytest_specdec.cli import common
-from pytest_specdec.errors import BuildError
+from pytest_specdec.errors import BuildError, UnreachableError
+from pytest_specdec.shell import inert
 from pytest_specdec.suite.cells import with_baselines
 
 SKIP = 125  # to git bisect
@@ -42,21 +43,23 @@ def gate(
     suite: str | None, words: tuple[str, ...], strict: bool, bisect_run: bool, **given: Any
 ) -> None:
     """Compare a build with an older one. Exits 1 if any cell regressed."""
+    from pytest_specdec.jobs.job import open_job
     from pytest_specdec.jobs.options import Options
     from pytest_specdec.jobs.publish import conclude_run
     from pytest_specdec.jobs.session import Session
-    from pytest_specdec.jobs.standalone import open_workbench
 
     settings, options = common.named_suite(suite), Options(**given)
     cells = common.chosen_cells(settings, ["regression"], words)
-    with open_workbench(settings, options) as bench:
+    with open_job(settings, options) as job:
+        session = Session(job, cells)
         try:
             if bisect_run:
-                _ = bench.inputs.build
+                session.planner.engine.locate()
+        except UnreachableError:
+            raise  # a rate limit says nothing about the build
         except BuildError as error:
-            click.echo(f"Skipping this build: {error}", err=True)
+            click.echo(inert(f"Skipping this build: {error}"), err=True)
             raise SystemExit(SKIP) from error
-        session = Session(bench, cells)
         session.prepare()
         verdicts = {cell: session.verdict(cell) for cell in with_baselines(cells)}
         summary, text = conclude_run(settings, options)
@@ -64,9 +67,9 @@ def gate(
     assert summary and summary.gate
     unclear = [cell.id for cell in summary.gate.cells if cell.verdict == "inconclusive"]
     if unclear:
-        click.echo("\n  ".join(["Inconclusive:", *unclear]))
+        click.echo(inert("\n  ".join(["Inconclusive:", *unclear])))
     wont_start = all(v.cause == "broken" for cell, v in verdicts.items() if cell.is_baseline)
-    if any(verdict.verdict == "regressed" for verdict in verdicts.values()):
+    if any(verdict.verdict in ("regressed", "incomplete") for verdict in verdicts.values()):
         raise SystemExit(SKIP if bisect_run and wont_start else 1)
     raise SystemExit(0 if not unclear else SKIP if bisect_run else int(strict))
 

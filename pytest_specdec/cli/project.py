@@ -41,3 +41,14 @@ def report(folder: Path, history: Path | None) -> None:
     with LocalFiles(folder).locked():
         summary = publish(folder, history)
     click.echo(terminal_report(summary, summary.cells, folder))
+
+
+@click.command()
+@click.argument("first", type=Path)
+@click.argument("second", type=Path)
+@click.option("--out", type=Path, help="A folder for compare.json.")
+def compare(first: Path, second: Path, out: Path | None) -> None:
+    """Set two results folders side by side."""
+    from pytest_specdec.jobs.compare import compare_folders
+
+    click.echo(compare_folders(first, second, out))

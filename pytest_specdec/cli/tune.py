@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pytest_specdec.cli import common
-from pytest_specdec.shell import command_line, slug
+from pytest_specdec.shell import folder_name, inert
 from pytest_specdec.suite.cells import with_baselines
 
 if TYPE_CHECKING:
@@ -59,10 +59,12 @@ def tune(
     **given: Any,
 ) -> None:
     """Find the fastest drafter, draft quant, k and p-min, and print the command for it."""
-    from pytest_specdec.jobs import tune as job
+    from pytest_specdec.jobs.job import open_job
     from pytest_specdec.jobs.options import Options
-    from pytest_specdec.jobs.publish import drop_outdated, publish
-    from pytest_specdec.jobs.standalone import open_workbench
+    from pytest_specdec.jobs.outdated import drop_outdated
+    from pytest_specdec.jobs.publish import publish
+    from pytest_specdec.jobs.session import Session
+    from pytest_specdec.jobs.tune import Tuner
     from pytest_specdec.jobs.tune_grid import suite_of_files, with_grid
     from pytest_specdec.report.terminal import wrapped
     from pytest_specdec.report.warnings import warnings_for
@@ -82,15 +84,22 @@ def tune(
     changes = {"decoding": decoding} | ({"prompts": {"sets": sets}} if sets else {})
     settings = with_grid(base, ks or (), p_min or (), changes)
     cells = with_baselines(common.chosen_cells(settings, ["final"], words))
-    out = out or Path("reports") / ("tune" if target else f"{slug(settings.name)}-tune")
+    out = out or Path("reports") / ("tune" if target else f"{folder_name(settings.name)}-tune")
     options = Options(out=out, **given)
-    with open_workbench(settings, options) as bench:
-        tunings = job.tune(bench, cells, budget, memory)
-        drop_outdated(bench.store, settings, options.session)
+    with open_job(settings, options) as job:
+        session, tunings = Session(job, cells), []
+        session.prepare(announce=False)
+        baselines = [cell for cell in cells if cell.is_baseline]
+        for baseline in baselines:
+            group = [cell for cell in cells if cell.baseline == baseline]
+            share = budget / len(baselines)
+            tuner = Tuner(session.planner, session.entries, session.rig, group, share, memory)
+            tunings.append(tuner.run(session.prompts.conversations(baseline.setup.prompts)))
+        drop_outdated(job)
         summary = publish(out)
         answers = [_document(tuning) for tuning in tunings]
         tokens = summary.generated_tokens
-        bench.store.save_json(
+        job.store.save_json(
             "tune.json", {"format": FORMAT, "generated_tokens": tokens, "targets": answers}
         )
     for text in warnings_for([tuning.baseline for tuning in tunings]):
@@ -105,7 +114,7 @@ def _document(tuning: Tuning) -> dict[str, Any]:
     return {
         "choice": choice.id,
         "drafter": choice.entry.drafter,
-        "command": command_line(choice.config.command) if choice.config else None,
+        "command": choice.config and choice.config.to_paste,
         "winner": winner and winner.id,
         "wall_speedup": winner and winner.wall_speedup,
         "wall_speedup_ci": winner and winner.wall_speedup_ci,
@@ -124,10 +133,10 @@ def _text(tuning: Tuning) -> str:
         return wrapped(cell_sentence(choice))
     standings = table(
         "",
-        f"The race for {tuning.baseline.id.removesuffix('-solo')}",
+        f"The race for {tuning.baseline.entry.target_label}",
         tuning.standings,
         [
-            ("setting", "", lambda s: s.id.removeprefix(tuning.baseline.id.removesuffix("solo"))),
+            ("setting", "", lambda s: s.id),
             ("prompts", "d", lambda s: s.prompts),
             ("wall speedup", ".2f", lambda s: s.wall_speedup),
             ("outcome", "", lambda s: s.outcome[:44]),
@@ -143,4 +152,4 @@ def _text(tuning: Tuning) -> str:
             f"{winner.n} prompts that the search didn't use. Output: {winner.lossless}."
         )
     race = [shown(standings)] if standings.rows else []
-    return "\n\n".join([*race, wrapped(answer), command_line(choice.config.command)])
+    return "\n\n".join([*race, wrapped(answer), inert(str(choice.config.to_paste))])

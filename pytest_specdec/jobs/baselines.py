@@ -3,11 +3,11 @@
 from functools import lru_cache
 from pathlib import Path
 
-from pytest_specdec.analysis.gate import stored_cell
 from pytest_specdec.analysis.result import cell_result
+from pytest_specdec.analysis.stored import stored_cell
 from pytest_specdec.errors import StoreError
 from pytest_specdec.records import StoredBaseline
-from pytest_specdec.store import LocalFiles, Store
+from pytest_specdec.store import Index, LocalFiles, Store
 
 BASELINE = "baseline.json"
 AGAINST = "against.json"  # the copy that a gate keeps of what it was held against
@@ -24,7 +24,7 @@ def read_baseline(path: Path) -> StoredBaseline:
         return _baseline_of(path)
     if stored := Store(LocalFiles(file.parent)).load(file.name, StoredBaseline):
         return stored
-    raise StoreError(f"{file} is not a baseline. Save one with `specdec baseline`.")
+    raise StoreError(f"{file} is damaged, or is not a baseline. Save one with `specdec baseline`.")
 
 
 def save_baseline(results: Path, destination: Path) -> Path:
@@ -40,10 +40,12 @@ def _baseline_file(path: Path) -> Path:
 def _baseline_of(results: Path) -> StoredBaseline:
     """From the final campaign, or else from the new side of the last gate."""
     store = Store(LocalFiles(results))
-    load = lru_cache(maxsize=4)(store.run)
-    entries = [entry for entry in store.entries() if entry.side == "new"]
+    load = lru_cache(maxsize=4)(store.needed_run)
+    entries = [entry for entry in Index(store).entries() if entry.side == "new"]
     for campaign in ("final", "regression"):
-        cells = (cell_result(entry, load) for entry in entries if entry.campaign == campaign)
+        cells = [cell_result(entry, load) for entry in entries if entry.campaign == campaign]
+        for cell in (cell for cell in cells if cell.is_incomplete):
+            raise StoreError(f"{results} can't be a baseline. {cell.id} is {cell.reason}.")
         if stored := [stored_cell(cell, load) for cell in cells if cell.status == "ok"]:
             return StoredBaseline(stored)
     raise StoreError(

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pytest_specdec.analysis.gate_rule import GateCell
-from pytest_specdec.errors import BuildError, SuiteError
-from pytest_specdec.jobs.gate import GroupGate, Side
+from pytest_specdec.engine import engine_module
+from pytest_specdec.errors import BuildError, UnreachableError
+from pytest_specdec.jobs.gate import Side
+from pytest_specdec.jobs.job import Job, engine_for, planner_for
 from pytest_specdec.jobs.session import Session
-from pytest_specdec.jobs.workbench import Workbench
-from pytest_specdec.records import RunConfig
+from pytest_specdec.records import GateRule, RunConfig
+from pytest_specdec.records.runs import DEFAULT_ENGINE
 from pytest_specdec.report.gate_report import gate_sentence
-from pytest_specdec.server import conda, github
-from pytest_specdec.server.locate import find_build
 from pytest_specdec.suite import Cell
 
 
@@ -35,27 +35,15 @@ class Bisection:
     prompt: list[int] = field(default_factory=list)  # the ids on which the fault is plainest
 
 
-def builds_between(good: str, bad: str) -> list[str]:
+def builds_between(good: str, bad: str, engine: str = DEFAULT_ENGINE) -> list[str]:
     """Every named build from one end to the other."""
-    (source, low), (other, high) = (spec.partition(":")[::2] for spec in (good, bad))
-    low, high = low.lstrip("b"), high.lstrip("b")
-    if source != other or source not in ("conda", "github") or not (low + high).isdigit():
-        raise SuiteError(
-            "Give two numbered builds of one source (conda:7126 conda:9222), or list every "
-            "build from the good one to the bad one."
-        )
-    if int(low) >= int(high):
-        raise SuiteError(f"The good build, {good}, must be older than the bad one, {bad}.")
-    if source == "github":
-        return [github.name(number) for number in range(int(low), int(high) + 1)]
-    inner = [number for number in conda.versions() if int(low) < number < int(high)]
-    return [good, *map(conda.name, inner), bad]
+    return engine_module(engine).builds_between(good, bad)
 
 
-def bisect(bench: Workbench, cells: Sequence[Cell], builds: Sequence[str]) -> Bisection | None:
-    """`bench` has the ends as its --against and --server. None if they don't differ clearly."""
-    say = bench.progress.screen.say
-    session = Session(bench, cells)
+def bisect(job: Job, cells: Sequence[Cell], builds: Sequence[str]) -> Bisection | None:
+    """`job` has the ends as its --against and --server. None if they don't differ clearly."""
+    say = job.screen.say
+    session = Session(job, cells)
     session.prepare()
     assert session.sides and isinstance(session.sides[0], Side)
     regressed = [cell for cell in cells if session.verdict(cell).verdict == "regressed"]
@@ -72,7 +60,7 @@ def bisect(bench: Workbench, cells: Sequence[Cell], builds: Sequence[str]) -> Bi
     low, high, skipped = 0, len(builds) - 1, set[int]()
     while untried := [index for index in range(low + 1, high) if index not in skipped]:
         index = min(untried, key=lambda index: abs(2 * index - low - high))
-        step, config = _try(bench, session.sides[0], builds[index], cell, fault)
+        step, config = _try(job, session, session.sides[0], builds[index], cell, fault)
         found.steps.append(step)
         say(f"specdec: {step.build} is {step.outcome}: {step.detail}")
         if step.outcome == "good":
@@ -105,11 +93,14 @@ def _size(cell: GateCell, cause: str | None) -> tuple[float | None, tuple[float,
 
 
 def _try(
-    bench: Workbench, good: Side, spec: str, cell: Cell, fault: GateCell
+    job: Job, session: Session, good: Side, spec: str, cell: Cell, fault: GateCell
 ) -> tuple[Step, RunConfig | None]:
     """Is this build nearer the good end or the bad one?"""
+    engine = engine_for(job, spec)
     try:
-        side = Side("new", find_build(spec, bench.options.root), bench.suite.gate.new_args)
+        engine.locate()
+    except UnreachableError:
+        raise  # a rate limit says nothing about the build
     except BuildError as error:
         return Step(spec, "skipped", str(error)), None
     halfway = (_size(fault, fault.cause)[0] or 0) / 2
@@ -126,9 +117,10 @@ def _try(
         return interval is None or interval[0] < halfway < interval[1]
 
     cells = list(dict.fromkeys([cell.baseline, cell]))
-    gate = GroupGate(bench, cells, good, side, len(cells), sequential=False)
-    verdicts = gate.run(bench.options.budget or bench.suite.gate.budget, is_open)
-    seen, config = verdicts[-1], bench.store.config(gate.entries[-1].run)
+    side = Side("new", planner_for(job, engine, job.suite.gate.new_args))
+    gate = session.gate(cells, good, side, GateRule(cells=len(cells), sequential=False))
+    verdicts = gate.run(job.options.budget or job.suite.gate.budget, is_open)
+    seen, config = verdicts[-1], job.store.config(gate.entries[-1].run)
     size = _size(seen, fault.cause)[0]
     no_server = verdicts[0].cause == "broken" and not cell.is_baseline
     if no_server or (fault.cause != "broken" and size is None):

@@ -1,13 +1,12 @@
 """What a bisection found, written for llama.cpp's issue tracker."""
 
 import json
-from pathlib import PurePath
 
+from pytest_specdec.engine import engine_module
 from pytest_specdec.jobs.bisect import Bisection
 from pytest_specdec.report.formats import as_markdown, markdown_code, markdown_text
 from pytest_specdec.report.gate_report import gate_sentence
 from pytest_specdec.report.table import table
-from pytest_specdec.shell import command_line
 from pytest_specdec.store import FORMAT, Store
 from pytest_specdec.store.folder import plain
 
@@ -65,28 +64,15 @@ def _how_to_see_it(found: Bisection) -> list[str]:
     config = found.config
     if config is None:
         return []
-    files = {file.name for file in (*config.target, *config.draft)}
-    words = [
-        PurePath(word).name if PurePath(word).name in files else word for word in config.command
-    ]
-    request = {
-        "prompt": found.prompt or "Hello",
-        "n_predict": config.decoding["max_tokens"],
-        "temperature": 0,
-        "cache_prompt": False,
-        "return_tokens": True,
-    }
-    ask = ["curl", "-s", "--retry", "60", "--retry-connrefused", "http://127.0.0.1:8080/completion"]
-    commands = [
-        f"{command_line(['llama-server', *words[1:], '--port', '8080'])} &",
-        command_line([*ask, "-d", json.dumps(request, separators=(",", ":"))]),
-    ]
+    engine = engine_module(config.engine)
+    request = engine.greedy_request(found.prompt, config.decoding["max_tokens"])
+    commands = engine.how_to_repeat(config, json.dumps(request, separators=(",", ":")), True)
     machine = config.hardware
     facts = [f"{machine.system}, {machine.cpu}, {', '.join(machine.gpus) or 'no GPU'}"]
     facts += [f"{file.name}: SHA-256 {file.sha256}" for file in (*config.target, *config.draft)]
     return [
         "## To see it",
         f"One server and one request, on each build. {_WHERE_TO_LOOK[str(found.fault.cause)]}",
-        markdown_code("\n".join(commands)),
+        markdown_code(commands),
         "\n".join(f"- {markdown_text(fact)}" for fact in facts),
     ]

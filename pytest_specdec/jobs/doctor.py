@@ -1,212 +1,191 @@
-"""Check a suite against the build and the machine, from GGUF headers and one short request."""
+"""Check a suite against the build and the machine, from its files and one short request."""
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
-from pytest_specdec.errors import ModelError, PromptError, RequestError, SpecdecError
-from pytest_specdec.jobs.forecast import forecast
-from pytest_specdec.jobs.inputs import memory_needed, model_refs, why_build_cannot, why_model_cannot
-from pytest_specdec.jobs.workbench import Workbench
+from pytest_specdec.analysis.findings import BASELINE_DRAFTS, may_draft_nothing
+from pytest_specdec.engine import Diagnosis, Endpoint
+from pytest_specdec.errors import ModelError, PromptError, RequestError, SpecdecError, SuiteError
+from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.pool import Server
+from pytest_specdec.measure.requests import Requests
+from pytest_specdec.measure.rig import Rig
 from pytest_specdec.measure.supervisor import Supervisor
-from pytest_specdec.measure.tokenizing import Tokenizer
-from pytest_specdec.models.compatibility import kind_of_file, vocabulary_mismatch
-from pytest_specdec.models.source import Model
+from pytest_specdec.plan.forecast import forecast
+from pytest_specdec.plan.planner import Planner
+from pytest_specdec.plan.prompts import PromptSource
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.report.sentences import MISMATCH_BELOW
 from pytest_specdec.report.warnings import unused_gpu, unused_vectors
 from pytest_specdec.suite import Cell
-from pytest_specdec.suite.cells import ModelRef
-from pytest_specdec.suite.kinds import KNOWN_KINDS
 
 _TRIAL = Prompt(id="trial", messages=(("user", "Count from one to twenty in words: one, two,"),))
 _TRIAL_TOKENS = 32
 _TEMPLATE_TOKENS = 256  # at most
 
 
-@dataclass(frozen=True)
-class Finding:
-    level: Literal["ok", "warning", "problem"]
-    text: str  # ends with the remedy, unless all is well
-
-
 class Doctor:
-    def __init__(self, bench: Workbench, cells: Sequence[Cell], download: bool) -> None:
-        self._bench, self._inputs, self._build = bench, bench.inputs, bench.inputs.build
-        self._cells, self._download = cells, download
-        self._models: dict[ModelRef, Model] = {}
+    def __init__(self, planner: Planner, prompts: PromptSource, rig: Rig) -> None:
+        self._planner, self._prompts, self._rig = planner, prompts, rig
 
-    def findings(self, hashes: Path | None) -> Iterator[Finding]:
+    def examine(
+        self, cells: Sequence[Cell], download: bool, hashes: Path | None
+    ) -> Iterator[Diagnosis]:
         seen = set()
-        for finding in self._examine(_read_hashes(hashes) if hashes else None):
-            if finding not in seen:
-                seen.add(finding)
-                yield finding
+        for found in self._examine(cells, download, _read_hashes(hashes) if hashes else None):
+            if found not in seen:
+                seen.add(found)
+                yield found
 
-    def _examine(self, hashes: dict[str, str] | None) -> Iterator[Finding]:
-        build = self._build
-        device = self._inputs.device(build)
-        machine = device.hardware(build_has_gpu=bool(device.gpus))
-        yield Finding("ok", f"{build.name} runs, on {', '.join(machine.gpus) or machine.cpu}.")
-        if machine.idle_gpus:
-            yield Finding("warning", unused_gpu(machine.idle_gpus))
-        cells = []
-        for cell in self._cells:
+    def _examine(
+        self, cells: Sequence[Cell], download: bool, hashes: dict[str, str] | None
+    ) -> Iterator[Diagnosis]:
+        runnable, sound = [], []
+        for cell in cells:
+            try:
+                why = self._planner.why_not(cell)
+            except SuiteError as error:
+                yield Diagnosis("problem", str(error))
+                continue
             if cell.absent:
-                yield Finding("ok", f"{cell.id} is absent, as the suite says.")
-            elif why := why_build_cannot(cell, build):
+                yield Diagnosis("ok", f"{cell.id} is absent, as the suite says.")
+            elif why:
                 remedy = "Use a newer build (github:latest), or remove the drafter."
-                yield Finding("warning", f"{cell.drafter} will be absent: {why}. {remedy}")
+                yield Diagnosis("warning", f"{cell.drafter} will be absent: {why}. {remedy}")
             else:
-                cells.append(cell)
-        yield from self._files(cells)
+                runnable.append(cell)
+        yield from self._forecast(runnable)
+        for found in self._planner.engine.examine(runnable, download):
+            if isinstance(found, Diagnosis):
+                yield found
+            else:
+                sound.append(found)
         if hashes is not None:
-            yield from self._hashes(hashes)
-        ready = [cell for cell in cells if all(ref in self._models for ref in model_refs(cell))]
-        sound = []
-        for cell in ready:
-            found = list(self._headers(cell))
-            yield from found
-            sound += [] if found else [cell]
-        yield from self._memory(ready)
+            yield from self._hashes(sound, hashes)
+        if sound:
+            yield from self._memory(sound)
         yield from self._trials(sound)
 
-    def _files(self, cells: list[Cell]) -> Iterator[Finding]:
+    def _forecast(self, cells: list[Cell]) -> Iterator[Diagnosis]:
         try:
-            plan = forecast(self._inputs, cells, self._build)
+            plan = forecast(self._planner.engine, self._prompts, cells)
         except PromptError as error:
-            yield Finding("problem", str(error))
+            yield Diagnosis("problem", str(error))
         except ModelError:
-            pass  # told below, with every other bad file
+            pass  # the engine tells it, with every other bad file
         else:
-            yield Finding("ok", f"{plan}.")
+            yield Diagnosis("ok", f"{plan}.")
             if plan.disk_problem:
-                yield Finding("problem", f"{plan.disk_problem} Free some, or pick fewer cells.")
-        for ref in dict.fromkeys(ref for cell in cells for ref in model_refs(cell)):
-            try:
-                model = self._inputs.model(ref) if self._download else self._inputs.on_disk(ref)
-            except SpecdecError as error:
-                yield Finding("problem", str(error))
-                continue
-            if model:
-                self._models[ref] = model
-            else:
-                name = self._inputs.source(ref).name
-                yield Finding("warning", f"{name} isn't here yet. Add --download to check it.")
+                yield Diagnosis("problem", f"{plan.disk_problem} Free some, or pick fewer cells.")
 
-    def _hashes(self, expected: dict[str, str]) -> Iterator[Finding]:
-        for file in (file for model in self._models.values() for file in model.files):
+    def _hashes(self, cells: list[Cell], expected: dict[str, str]) -> Iterator[Diagnosis]:
+        launchers = map(self._planner.launcher, cells)
+        for file in (file for own in launchers for file in (*own.target.files, *own.draft.files)):
             if file.name not in expected:
                 text = f"{file.name} isn't in the given hashes. Check that it is the same model."
-                yield Finding("warning", text)
+                yield Diagnosis("warning", text)
             elif expected[file.name] != file.sha256:
                 text = f"{file.name} has another hash than the given one. Fetch the original file."
-                yield Finding("problem", text)
+                yield Diagnosis("problem", text)
             else:
-                yield Finding("ok", f"{file.name} has the given hash.")
+                yield Diagnosis("ok", f"{file.name} has the given hash.")
 
-    def _headers(self, cell: Cell) -> Iterator[Finding]:
-        target, spec = self._models[cell.setup.model], cell.speculation
-        if why := why_model_cannot(cell, target):
-            yield Finding("warning", f"{cell.id} will be absent: {why}.")
-        if not spec or not spec.model:
+    def _memory(self, cells: list[Cell]) -> Iterator[Diagnosis]:
+        launchers = {cell: self._planner.launcher(cell) for cell in cells}
+        needs = {cell: own.memory.device for cell, own in launchers.items() if own.memory}
+        if idle := launchers[cells[0]].hardware.idle_gpus:
+            yield Diagnosis("warning", unused_gpu(idle))
+        if not needs or (free := launchers[cells[0]].free_memory()) is None:
+            yield Diagnosis("ok", "Memory is unknown, so servers will run one at a time.")
             return
-        draft = self._models[spec.model]
-        made_for, name = kind_of_file(draft.header), draft.paths[0].name
-        # A model with an MTP head of its own is still a model.
-        fits = made_for == spec.kind.name or (made_for, spec.kind.name) == ("mtp", "draft-model")
-        if spec.kind in KNOWN_KINDS and not fits:
-            text = f"{name} is for kind {made_for}, and {spec.name} is of kind {spec.kind.name}."
-            yield Finding("problem", f'{text} Set kind = "{made_for}", or use another file.')
-        elif draft.header.tokens and (why := vocabulary_mismatch(target.header, draft.header)):
-            text = f"{name} and {cell.target} have incompatible vocabularies: {why}."
-            yield Finding("problem", f"{text} Use a drafter of the target's own family.")
+        largest = max(needs, key=needs.__getitem__)
+        text = f"{largest.id} needs up to {needs[largest] / 1e9:.1f} GB of memory"
+        text += f", and {free.device / 1e9:.1f} GB is free."
+        if needs[largest] <= free.device:
+            yield Diagnosis("ok", text)
+        else:
+            yield Diagnosis("warning", f"{text} Lower `ctx`, or use a smaller quant.")
 
-    def _memory(self, cells: list[Cell]) -> Iterator[Finding]:
-        free = self._inputs.device(self._build).free_bytes(self._build)
-        needs = {c: memory_needed(c, [self._models[ref] for ref in model_refs(c)]) for c in cells}
-        if free is None:
-            yield Finding("ok", "Free memory is unknown, so servers will run one at a time.")
-        elif needs:
-            largest = max(needs, key=needs.__getitem__)
-            text = f"{largest.id} needs up to {needs[largest] / 1e9:.1f} GB of memory"
-            text += f", and {free / 1e9:.1f} GB is free."
-            if needs[largest] <= free:
-                yield Finding("ok", text)
-            else:
-                yield Finding("warning", f"{text} Lower `ctx`, or use a smaller quant.")
-
-    def _trials(self, cells: list[Cell]) -> Iterator[Finding]:
+    def _trials(self, cells: list[Cell]) -> Iterator[Diagnosis]:
         """One launch for each target file and each of its drafters' files."""
         chosen: dict[object, Cell] = {}
         for cell in cells:
             spec = cell.speculation
-            chosen.setdefault((cell.setup.model, spec and (spec.name, spec.model)), cell)
+            chosen.setdefault((cell.setup.name, spec and (spec.name, spec.model)), cell)
         for cell in chosen.values():
-            arm = self._bench.arm(cell, self._build, [])
-            supervisor = Supervisor(self._bench.pool, self._bench.device(cell, self._build))
-            own = [other for other in cells if other.setup.model == cell.setup.model]
-            with self._bench.reserved(cell, self._build):
+            arm = self._planner.arm(cell, [])
+            own = [other for other in cells if other.setup.name == cell.setup.name]
+            with self._rig.reserved(arm.launcher.device, cell.setup, self._planner.session):
                 try:
-                    found = supervisor.attempt(arm, partial(self._try, cell, own))
+                    found = Supervisor(self._rig.pool).attempt(arm, partial(self._try, arm, own))
                 except RequestError as error:
                     remedy = "Use another build or file, or change the cell's `args`."
                     text = f"{cell.id}: {error}\n{remedy}"
-                    found = [Finding("warning" if arm.absent else "problem", text)]
-                finally:
-                    self._bench.pool.close()
+                    found = [Diagnosis("warning" if arm.absent else "problem", text)]
             yield from found
-            hardware = arm.run.config.hardware
-            for launch in arm.run.launches if not hardware.gpus else ():
-                if warning := unused_vectors(launch.system_info, hardware.cpu_features):
-                    yield Finding("warning", warning)
+            yield from _remarks(arm)
 
-    def _try(self, cell: Cell, related: list[Cell], server: Server) -> list[Finding]:
-        tokenizer = Tokenizer(self._models[cell.setup.model].header, cell.setup.raw, lambda _: "")
+    def _try(self, arm: Arm, related: list[Cell], server: Server) -> list[Diagnosis]:
+        cell, kind, endpoint = arm.cell, arm.launcher.kind, server.endpoint
+        request = Requests(cell.setup, lambda _: "").of(_TRIAL, endpoint)
         if cell.speculation is None:
-            return list(self._context(related, tokenizer, server))
-        decoding = cell.setup.decoding.model_copy(update={"max_tokens": _TRIAL_TOKENS})
-        reply = server.client.generate(tokenizer.ids(_TRIAL, server.client), decoding, None)
+            found = [
+                Diagnosis("problem", f"{cell.id}: {BASELINE_DRAFTS}.")
+            ] * endpoint.started.drafts
+            return [*found, *self._context(related, endpoint)]
+        reply = endpoint.generate(replace(request, max_tokens=_TRIAL_TOKENS))
         counts = f"{reply.draft_n_accepted} of {reply.draft_n} drafted tokens were accepted"
-        if cell.speculation.kind.is_ngram:
-            return [Finding("ok", f"{cell.id} runs.")]
+        excused = kind and may_draft_nothing(kind.name, cell.speculation.p_min, arm.run.config)
+        if (kind and kind.is_ngram) or (excused and not reply.draft_n):
+            return [Diagnosis("ok", f"{cell.id} runs.")]
         if not reply.draft_n:
             text = f"{cell.id} drafted nothing: the server turned speculation off."
-            return [Finding("problem", f"{text} Check the drafter's kind, file and p_min.")]
+            return [Diagnosis("problem", f"{text} Check the drafter's kind and file.")]
         if reply.draft_n_accepted < MISMATCH_BELOW * reply.draft_n:
             text = f"{cell.id} has alpha near zero ({counts}): a probable mismatch."
-            return [
-                Finding(
-                    "problem", f"{text} Use a drafter made for this target, or convert it again."
-                )
-            ]
-        return [Finding("ok", f"{cell.id} runs: {counts}.")]
+            remedy = "Use a drafter made for this target, or convert it again."
+            return [Diagnosis("problem", f"{text} {remedy}")]
+        return [Diagnosis("ok", f"{cell.id} runs: {counts}.")]
 
-    def _context(
-        self, cells: list[Cell], tokenizer: Tokenizer, server: Server
-    ) -> Iterator[Finding]:
-        for setup in dict.fromkeys(cell.setup for cell in cells):
+    def _context(self, cells: list[Cell], endpoint: Endpoint) -> Iterator[Diagnosis]:
+        for cell in (cell for cell in cells if cell.is_baseline):
+            setup, requests = cell.setup, Requests(cell.setup, lambda _: "")
+            ctx = self._planner.launcher(cell).overrides.get("ctx", setup.decoding.ctx)
+            ctx = ctx or endpoint.started.ctx or setup.decoding.ctx
             try:
-                prompts, ctx = self._inputs.prompts(setup).prompts, setup.decoding.ctx
+                prompts = self._prompts.of(setup).prompts
             except PromptError:
                 continue  # told already
             # A token is at least a byte, so most prompts need no request.
             long = (p for p in prompts if len(p.text.encode()) + _TEMPLATE_TOKENS >= ctx)
-            over = [p.id for p in long if len(tokenizer.ids(p, server.client)) >= ctx]
+            over = [p.id for p in long if len(requests.ids(p, endpoint)) >= ctx]
             if not over:
-                yield Finding(
-                    "ok", f"All {len(prompts)} prompts fit {setup.target}'s context of {ctx}."
-                )
+                text = f"All {len(prompts)} prompts fit {setup.target}'s context of {ctx}."
+                yield Diagnosis("ok", text)
                 continue
-            yield Finding(
+            yield Diagnosis(
                 "problem" if len(over) * 10 > len(prompts) else "warning",
                 f"{len(over)} of {len(prompts)} prompts are over {setup.target}'s context of {ctx} "
                 f"({', '.join(over[:3])}). Raise `ctx`, or set `max_chars`.",
             )
+
+
+def _remarks(arm: Arm) -> Iterator[Diagnosis]:
+    hardware, findings = arm.launcher.hardware, list(arm.launcher.findings)
+    for launch in arm.run.launches:
+        findings += launch.findings
+        if not hardware.gpus and (
+            text := unused_vectors(launch.system_info, hardware.cpu_features)
+        ):
+            yield Diagnosis("warning", text)
+    yield from (Diagnosis("warning", note) for note in arm.launcher.notes)
+    for finding in findings:
+        yield Diagnosis(
+            "problem" if finding.fails else "warning", f"{arm.cell.id}: {finding.message}"
+        )
 
 
 def _read_hashes(path: Path) -> dict[str, str]:
@@ -217,7 +196,7 @@ def _read_hashes(path: Path) -> dict[str, str]:
             Path(name).name: (value if isinstance(value, str) else value["sha256"]).strip().lower()
             for name, value in listed.items()
         }
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise SpecdecError(
             f"Can't read the hashes in {path} ({error}). Give a run's model-hashes.json."
         ) from error

@@ -10,16 +10,19 @@ from pytest_specdec.analysis.gate import gate_group
 from pytest_specdec.analysis.gate_rule import GateCell
 from pytest_specdec.analysis.result import audited
 from pytest_specdec.analysis.sample import paired, usable
+from pytest_specdec.engine import Engine
 from pytest_specdec.errors import BrokenBuildError, SuiteError
 from pytest_specdec.jobs.baselines import AGAINST, holds_results, read_baseline
-from pytest_specdec.jobs.workbench import Workbench
+from pytest_specdec.jobs.job import Job, engine_for, planner_for
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
+from pytest_specdec.measure.rig import Rig
+from pytest_specdec.plan.entries import Entries, concluded
+from pytest_specdec.plan.planner import Planner
 from pytest_specdec.prompts.prompt import Prompt, cycle_from
 from pytest_specdec.records import Entry, GateRule, Run, StoredBaseline
-from pytest_specdec.server.build import Build
-from pytest_specdec.server.locate import find_build
 from pytest_specdec.suite import Cell, cells_of
+from pytest_specdec.suite.schema import Gate
 
 _LEAST_LAUNCHES = 5
 
@@ -27,29 +30,31 @@ _LEAST_LAUNCHES = 5
 @dataclass(frozen=True)
 class Side:
     name: Literal["new", "old"]
-    build: Build | BrokenBuildError
-    args: tuple[str, ...]
+    planner: Planner | BrokenBuildError
 
 
-def new_side(bench: Workbench) -> Side:
+def new_side(job: Job, engine: Engine) -> Side:
     """A new build that doesn't run is a finding, not a mistake in the options."""
     try:
-        return Side("new", bench.inputs.build, bench.suite.gate.new_args)
+        engine.locate()
     except BrokenBuildError as error:
-        return Side("new", error, ())
+        return Side("new", error)
+    return Side("new", planner_for(job, engine, job.suite.gate.new_args))
 
 
-def old_side(bench: Workbench) -> Side | StoredBaseline:
-    against, root = bench.options.against, bench.options.root
+def old_side(job: Job) -> Side | StoredBaseline:
+    against = job.options.against
     if not against:
         raise SuiteError(
             "-m regression needs --specdec-against: the old build (a path, conda:8646 or "
             "github:b8646), or a stored results folder."
         )
-    if not holds_results(place := root / Path(against).expanduser()):
-        return Side("old", find_build(against, root), bench.suite.gate.old_args)
+    if not holds_results(place := job.options.root / Path(against).expanduser()):
+        engine = engine_for(job, against)
+        engine.locate()
+        return Side("old", planner_for(job, engine, job.suite.gate.old_args))
     stored = read_baseline(place)
-    current = {cell.id for cell in cells_of(bench.suite, "regression")}
+    current = {cell.id for cell in cells_of(job.suite, "regression")}
     return replace(stored, dropped=[cell.id for cell in stored.cells if cell.id not in current])
 
 
@@ -58,78 +63,74 @@ class GroupGate:
 
     def __init__(
         self,
-        bench: Workbench,
         cells: Sequence[Cell],
+        prompts: list[Prompt],
         old: Side | StoredBaseline,
         new: Side,
-        cells_in_gate: int,
-        sequential: bool = True,
+        rule: GateRule,
+        settings: Gate,
+        entries: Entries,
+        rig: Rig,
     ) -> None:
-        self._bench, self._cells = bench, cells
+        self._cells, self._prompts, self._rule, self._settings = cells, prompts, rule, settings
+        self._index, self._rig = entries, rig
         self._stored = old if isinstance(old, StoredBaseline) else None
         self._sides = [old, new] if isinstance(old, Side) else [new]
-        settings = bench.suite.gate
-        self._rule = GateRule(
-            tolerance=settings.tolerance,
-            max_launches=settings.launches,
-            cells=cells_in_gate,
-            sequential=sequential,
-        )
-        self._prompts = bench.inputs.prompts(cells[0].setup).prompts
         self._arms: list[tuple[Entry, Arm]] = []
-        self.entries: list[Entry] = []
+        self._begun: list[tuple[Entry, Arm | None]] = []
         self.seconds_spent = 0.0
         self._group: Group | None = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        """As they would be if the gate ended now."""
+        return [concluded(entry, arm) if arm else entry for entry, arm in self._begun]
 
     def run(
         self, seconds: float, is_open: Callable[[GateCell], bool] = lambda cell: cell.open
     ) -> list[GateCell]:
         self._set_up()
         if self._arms:
-            with self._bench.reserved(self._cells[0], self._arms[0][1].build):
+            entry, arm = self._arms[0]
+            with self._rig.reserved(arm.launcher.device, arm.cell.setup, entry.session):
                 started = time.monotonic()
                 self._launch_until_decided(seconds, is_open)
                 self.seconds_spent = time.monotonic() - started
         for entry, arm in self._arms:
-            self._bench.conclude(entry, arm)
+            self._index.conclude(entry, arm)
         return self._judge(finished=True)
 
     def _set_up(self) -> None:
-        bench, old_baseline = self._bench, None
+        old_baseline = None
         if self._stored:
-            bench.store.save(AGAINST, self._stored)
+            self._rig.pool.store.save(AGAINST, self._stored)
         for side in self._sides:
-            baseline = None
+            baseline, planner = None, side.planner
             for cell in self._cells:
-                entry = replace(bench.entry(cell), side=side.name, gate=self._rule)
-                self.entries.append(entry)
-                if isinstance(side.build, BrokenBuildError):
-                    entry.state, entry.reason = "failed", str(side.build)
-                elif reason := bench.why_absent(cell, side.build):
-                    entry.state, entry.reason = "absent", reason
+                entry, arm = replace(self._index.of(cell), side=side.name, gate=self._rule), None
+                if isinstance(planner, BrokenBuildError):
+                    entry = replace(entry, state="failed", reason=str(planner))
+                elif reason := planner.why_absent(cell):
+                    entry = replace(entry, state="absent", reason=reason)
                 else:
-                    arm = bench.arm(
-                        cell,
-                        side.build,
-                        self._prompts,
-                        reference=baseline or old_baseline,
-                        purpose=f"gate-{side.name}",
-                        args=side.args,
-                    )
-                    baseline, entry.run = baseline or arm, arm.run.name
+                    reference, purpose = baseline or old_baseline, f"gate-{side.name}"
+                    arm = planner.arm(cell, self._prompts, reference=reference, purpose=purpose)
+                    if then := self._stored and self._stored.cell(cell.id):
+                        arm.stored_replies = then.replies
+                    baseline, entry = baseline or arm, replace(entry, run=arm.run.name)
                     self._arms.append((entry, arm))
-                bench.store.save_entry(entry)
+                self._begun.append((self._index.save(entry), arm))
             old_baseline = baseline
 
     def _comparable_prompts(self) -> list[Prompt]:
         ids = {cell.id for cell in self._cells}
         stored = [cell for cell in self._stored.cells if cell.id in ids] if self._stored else []
-        known = {content for cell in stored for content in cell.prompts}
+        known = {content for cell in stored for content in (*cell.prompts, *cell.replies)}
         return [prompt for prompt in self._prompts if prompt.content in known] or self._prompts
 
     def _launch_until_decided(self, seconds: float, is_open: Callable[[GateCell], bool]) -> None:
-        settings, prompts = self._bench.suite.gate, self._comparable_prompts()
-        group = self._group = self._bench.group([arm for _, arm in self._arms], self._prompts)
+        settings, prompts = self._settings, self._comparable_prompts()
+        group = self._group = self._rig.group([arm for _, arm in self._arms], self._prompts)
         deadline, position = time.monotonic() + seconds, 0
         # The interval is over launches, so a short budget buys short ones, not few.
         slot = seconds / settings.launches
@@ -144,7 +145,7 @@ class GroupGate:
             position += done
             for entry, arm in self._arms:
                 if arm.failure:
-                    self._bench.conclude(entry, arm)
+                    self._index.conclude(entry, arm)
             wanted = {cell.id for cell in self._judge(finished=False) if is_open(cell)}
             loading = sum(arm.run.launches[-1].load_s for arm in arms if arm.run.launches)
             slot = max(slot, min(3 * loading, seconds / _LEAST_LAUNCHES))

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.shell import slug
+from pytest_specdec.shell import folder_name, slug
+from pytest_specdec.store import Index, LocalFiles, Store
 from pytest_specdec.suite import Suite
+from pytest_specdec.suite.loading import project_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +18,7 @@ class Options:
     fresh: bool = False
     against: str | None = None
     precision: float | None = None
-    budget: float | None = None  # seconds, for the gate
+    budget: float | None = None  # seconds
     data_dir: Path | None = None
     history: Path | None = None
     root: Path = field(default_factory=Path.cwd)  # what relative paths start from
@@ -32,4 +34,17 @@ class Options:
             )
 
     def folder_for(self, suite: Suite) -> Path:
-        return self.root / (self.out or Path("reports") / slug(suite.name)).expanduser()
+        if self.out:
+            return self.root / self.out.expanduser()
+        reports = project_folder(self.root) / "reports"
+        plain, own = reports / slug(suite.name), reports / folder_name(suite.name)
+        if plain == own or own.exists():
+            return own
+        # The first release put every name of other letters in one folder.
+        stored = filter(None, Index(Store(LocalFiles(plain))).read().values())
+        return plain if {entry.suite for entry in stored} == {suite.name} else own
+
+    def data_dir_for(self, suite: Suite) -> Path | None:
+        if self.data_dir:
+            return self.root / self.data_dir.expanduser()
+        return suite.folder / Path(suite.data_dir).expanduser() if suite.data_dir else None

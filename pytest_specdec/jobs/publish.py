@@ -5,70 +5,61 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_specdec.analysis.summary import GateResult, Summary, summarise
+from pytest_specdec.campaigns import showing
 from pytest_specdec.errors import StoreError
 from pytest_specdec.jobs.baselines import AGAINST
+from pytest_specdec.jobs.job import Job
 from pytest_specdec.jobs.options import Options
-from pytest_specdec.jobs.workbench import definition
-from pytest_specdec.records import Entry, GatePoint, StoredBaseline
+from pytest_specdec.jobs.outdated import drop_outdated
+from pytest_specdec.measure.progress import Terminal
+from pytest_specdec.records import GatePoint, StoredBaseline
 from pytest_specdec.report.ci import tell_github
 from pytest_specdec.report.terminal import terminal_report
 from pytest_specdec.report.writing import write_reports
-from pytest_specdec.store import LocalFiles, Store
-from pytest_specdec.suite import CAMPAIGNS, Suite, cells_of
+from pytest_specdec.store import Index, LocalFiles, Store
+from pytest_specdec.store.folder import damaged
+from pytest_specdec.suite import Suite
 
 HISTORY = "history.jsonl"
-_ALWAYS_ANEW = ("regression", "search", "tune")
 
 
-def drop_outdated(store: Store, suite: Suite, session: str) -> bool:
-    """Take cells that this run has superseded out of the index. Their records stay.
-
-    False if the run got to no cell at all.
-    """
-
-    def build_of(entry: Entry) -> str | None:
-        config = store.config(entry.run)
-        return config.build_id if config else None
-
-    entries = store.entries()
-    ours = [entry for entry in entries if entry.session == session]
-    campaigns, builds = {entry.campaign for entry in ours}, {build_of(entry) for entry in ours}
-    older = [entry for entry in entries if entry.session != session] if ours else []
-    cells = (cell for campaign in CAMPAIGNS for cell in cells_of(suite, campaign)) if older else ()
-    current = {definition(suite, cell) for cell in cells}
-    for entry in older:
-        other_build = entry.campaign in _ALWAYS_ANEW or build_of(entry) not in {None, *builds}
-        if entry.definition not in current or (entry.campaign in campaigns and other_build):
-            store.remove_entry(entry)
-    return bool(ours)
+def read_summary(folder: Path) -> Summary:
+    """Writes nothing."""
+    if not folder.is_dir():
+        raise StoreError(f"There is no folder {folder}. Give the one that a run wrote to.")
+    store = Store(LocalFiles(folder))
+    entries = Index(store).entries()
+    if not entries:
+        raise StoreError(f"{folder} holds no results. Give the folder that a run wrote to.")
+    stored = store.load(AGAINST, StoredBaseline)
+    if {entry.side for entry in entries if entry.gate} == {"new"} and stored is None:
+        raise damaged(AGAINST)
+    return summarise(entries, store.needed_run, stored)
 
 
 def publish(folder: Path, history: Path | None = None) -> Summary:
     """Writes every report. A finished gate joins the history, once."""
-    store = Store(LocalFiles(folder))
-    entries = store.entries()
-    if not entries:
-        raise StoreError(f"{folder} holds no results. Give the folder that a run wrote to.")
-    summary = summarise(entries, store.run, store.load(AGAINST, StoredBaseline))
+    summary = read_summary(folder)
     if summary.gate:
-        finished = all(e.state != "unfinished" for e in entries if e.campaign == "regression")
-        points = _history(summary.gate, history or folder / HISTORY, finished)
+        points = _history(summary.gate, summary.suite, history or folder / HISTORY)
         summary = replace(summary, gate=summary.gate.with_history(points))
-    write_reports(summary, store)
+    write_reports(summary, Store(LocalFiles(folder)))
     return summary
 
 
-def _history(gate: GateResult, path: Path, finished: bool) -> list[GatePoint]:
+def _history(gate: GateResult, suite: str, path: Path) -> list[GatePoint]:
+    """Suites may share the file, and have cells of the same id."""
     store = Store(LocalFiles(path.parent))
-    points, _ = store.read_lines(path.name, GatePoint)
+    points = [p for p in store.read_lines(path.name, GatePoint)[0] if p.suite in (None, suite)]
     old, new = gate.old, gate.new
-    if not (finished and old and new) or any(point.session == new.session for point in points):
+    if not (gate.finished and old and new) or any(p.session == new.session for p in points):
         return points
     for cell in gate.cells:
         if cell.change is not None and cell.se is not None and cell.df is not None:
             point = GatePoint(
                 session=new.session,
                 date=new.date,
+                suite=suite,
                 cell=cell.id,
                 old=old.build_id,
                 new=new.build_id,
@@ -86,9 +77,9 @@ def _history(gate: GateResult, path: Path, finished: bool) -> list[GatePoint]:
 def conclude_run(suite: Suite, options: Options) -> tuple[Summary | None, str | None]:
     """Publish after a run. Returns the summary, and what to print of this run's cells."""
     folder = options.folder_for(suite)
-    if not drop_outdated(Store(LocalFiles(folder)), suite, options.session):
+    if not drop_outdated(Job(suite, options, Store(LocalFiles(folder)), Terminal())):
         return None, None
     summary = publish(folder, options.history and options.root / options.history)
     cells = [cell for cell in summary.cells if cell.entry.session == options.session]
-    alerts = tell_github(summary, cells, any(c.entry.campaign == "regression" for c in cells))
+    alerts = tell_github(summary, cells, any(c.entry.campaign in showing("gate") for c in cells))
     return summary, "\n".join([terminal_report(summary, cells, folder), *alerts])

@@ -2,100 +2,115 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from pytest_specdec.analysis.gate_rule import GateCell
 from pytest_specdec.analysis.result import CellResult, cell_result
-from pytest_specdec.errors import SpecdecError
-from pytest_specdec.jobs.campaigns import measure_group, shared_setups
-from pytest_specdec.jobs.forecast import forecast
+from pytest_specdec.campaigns import CAMPAIGNS
+from pytest_specdec.errors import BrokenBuildError, SpecdecError
 from pytest_specdec.jobs.gate import GroupGate, Side, new_side, old_side
-from pytest_specdec.jobs.inputs import model_refs, why_build_cannot
-from pytest_specdec.jobs.workbench import Workbench
+from pytest_specdec.jobs.groups import GroupRun, shared_setups
+from pytest_specdec.jobs.job import Job, engine_for, planner_for
 from pytest_specdec.measure.progress import duration
-from pytest_specdec.records import Entry, StoredBaseline
-from pytest_specdec.server.build import Build
+from pytest_specdec.measure.rig import Rig
+from pytest_specdec.plan.entries import Entries
+from pytest_specdec.plan.forecast import forecast
+from pytest_specdec.plan.planner import Planner
+from pytest_specdec.plan.prompts import PromptSource
+from pytest_specdec.records import Entry, GateRule, StoredBaseline
+from pytest_specdec.store import Index
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Setup, with_baselines
 
 
 class Session:
-    def __init__(self, bench: Workbench, selected: Sequence[Cell]) -> None:
-        self.bench = bench
-        self._cells = with_baselines(selected)
-        self._gated = [cell for cell in self._cells if cell.campaign == "regression"]
+    def __init__(self, job: Job, selected: Sequence[Cell]) -> None:
+        self._job, (suite, options) = job, (job.suite, job.options)
+        self.planner = planner_for(job, engine_for(job, options.server))
+        self.prompts = PromptSource(suite, options.data_dir_for(suite))
+        self.entries = Entries(suite, Index(job.store), options.session)
+        self.rig = Rig(job.store, suite.measure, job.screen)
+        self.cells = with_baselines(selected)
+        self._gated = [c for c in self.cells if CAMPAIGNS[c.campaign].schedule == "gate"]
         self._setups: dict[Cell, Setup] = {}
         self.sides: tuple[Side | StoredBaseline, Side] | None = None
         self._results: dict[Cell, CellResult] = {}
         self.gates: dict[Cell, GroupGate] = {}
         self._verdicts: dict[Cell, GateCell] = {}
-        self._gate_seconds_left = bench.options.budget or bench.suite.gate.budget
+        self._seconds_left = options.budget or suite.gate.budget
 
     def prepare(self, announce: bool = True) -> None:
         """Everything that can be wrong with the inputs shows here, the cheap checks first."""
-        bench, inputs = self.bench, self.bench.inputs
-        bench.store.entries()  # refuses a newer format
-        wanted = [cell for cell in self._cells if not cell.absent]
+        Index(self._job.store).read()  # refuses a newer format
+        wanted = [cell for cell in self.cells if not cell.absent]
         for setup in dict.fromkeys(cell.setup for cell in wanted):
-            inputs.prompts(setup)
-        for ref in dict.fromkeys(ref for cell in wanted for ref in model_refs(cell)):
-            inputs.on_disk(ref)
-        builds = self._builds()
-        runnable = [c for c in wanted if any(not why_build_cannot(c, build) for build in builds)]
+            self.prompts.of(setup)
+        for cell in wanted:
+            self.planner.engine.check_files(cell)
+        runnable = [(p, c) for p in self._planners() for c in wanted if not p.why_not(c)]
         if runnable:
-            self._look_ahead(runnable, builds[-1], announce)
-        for ref in dict.fromkeys(ref for cell in runnable for ref in model_refs(cell)):
-            _ = inputs.model(ref).files  # hashed now, never beside a timing
-        bench.progress.may_stop_early = bool(bench.options.precision)
-        self._setups = shared_setups(bench, [c for c in self._cells if c.campaign != "regression"])
+            self._look_ahead(list(dict.fromkeys(cell for _, cell in runnable)), announce)
+        for planner, cell in runnable:
+            planner.why_absent(cell)  # fetched and hashed now, never beside a timing
+        precision = self._job.options.precision
+        self.rig.progress.may_stop_early = bool(precision)
+        others = [cell for cell in self.cells if cell not in self._gated]
+        self._setups = shared_setups(self.prompts, others, bool(precision))
 
-    def _look_ahead(self, cells: list[Cell], build: Build, announce: bool) -> None:
-        bench = self.bench
-        plan = forecast(bench.inputs, cells, build)
-        gate_only = f"{plan.download}; the gate's budget is {duration(self._gate_seconds_left)}"
-        if announce and bench.options.worker == 0:
-            bench.progress.screen.say(
-                f"specdec: {gate_only if self._gated == self._cells else plan}"
-            )
+    def _look_ahead(self, cells: list[Cell], announce: bool) -> None:
+        plan, options = forecast(self.planner.engine, self.prompts, cells), self._job.options
+        gate_only = f"{plan.download}; the gate's budget is {duration(self._seconds_left)}"
+        if announce and options.worker == 0:
+            self._job.screen.say(f"specdec: {gate_only if self._gated == self.cells else plan}")
         if plan.disk_problem:
             raise SpecdecError(f"{plan.disk_problem} Free some, or pick fewer cells with -k.")
-        bench.progress.remaining = plan.requests // bench.options.workers
+        self.rig.progress.remaining = plan.requests // options.workers
 
-    def _builds(self) -> list[Build]:
+    def _planners(self) -> list[Planner]:
         if not self._gated:
-            return [self.bench.inputs.build]
-        self.sides = old_side(self.bench), new_side(self.bench)
-        found = [side.build for side in self.sides if isinstance(side, Side)]
-        return [build for build in found if isinstance(build, Build)]
+            return [self.planner]
+        self.sides = old_side(self._job), new_side(self._job, self.planner.engine)
+        found = [side.planner for side in self.sides if isinstance(side, Side)]
+        return [planner for planner in found if not isinstance(planner, BrokenBuildError)]
 
     def result(self, cell: Cell) -> CellResult:
         """Measures the cell's whole group on first use."""
-        if cell not in self._results and cell.campaign == "regression":
+        if cell not in self._results and cell in self._gated:
             self._run_gate(cell.setup)
         elif cell not in self._results:
             setup = self._setups[cell]
             cells = [other for other, own in self._setups.items() if own == setup]
-            self._keep(cells, measure_group(self.bench, setup, cells))
+            run = GroupRun(self.planner, self.prompts, self.entries, self.rig)
+            self._keep(cells, run.measure(setup, cells, self._job.options.precision))
         return self._results[cell]
 
     def verdict(self, cell: Cell) -> GateCell:
         self.result(cell)
         return self._verdicts[cell]
 
+    def gate(
+        self, cells: Sequence[Cell], old: Side | StoredBaseline, new: Side, rule: GateRule
+    ) -> GroupGate:
+        settings = self._job.suite.gate
+        rule = replace(rule, tolerance=settings.tolerance, max_launches=settings.launches)
+        prompts = self.prompts.of(cells[0].setup).prompts
+        return GroupGate(cells, prompts, old, new, rule, settings, self.entries, self.rig)
+
     def _run_gate(self, setup: Setup) -> None:
         assert self.sides
         waiting = [cell for cell in self._gated if cell not in self._verdicts]
         cells = [cell for cell in waiting if cell.setup == setup]
         # What a quick group leaves over goes to the later ones.
-        seconds = max(0, self._gate_seconds_left) * len(cells) / len(waiting)
-        self.bench.progress.deadline = time.monotonic() + self._gate_seconds_left
-        gate = GroupGate(self.bench, cells, *self.sides, len(self._gated))
+        seconds = max(0, self._seconds_left) * len(cells) / len(waiting)
+        self.rig.progress.deadline = time.monotonic() + self._seconds_left
+        gate = self.gate(cells, *self.sides, GateRule(cells=len(self._gated)))
         self._verdicts |= zip(cells, gate.run(seconds), strict=True)
         self.gates |= dict.fromkeys(cells, gate)
-        self._gate_seconds_left -= gate.seconds_spent
-        self.bench.progress.deadline = None
+        self._seconds_left -= gate.seconds_spent
+        self.rig.progress.deadline = None
         self._keep(cells, [entry for entry in gate.entries if entry.side == "new"])
 
     def _keep(self, cells: list[Cell], entries: list[Entry]) -> None:
-        load = lru_cache(maxsize=4)(self.bench.store.run)
+        load = lru_cache(maxsize=4)(self._job.store.needed_run)
         self._results |= {c: cell_result(e, load) for c, e in zip(cells, entries, strict=True)}

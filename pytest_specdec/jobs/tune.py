@@ -8,10 +8,10 @@ from pytest_specdec.analysis import race
 from pytest_specdec.analysis.result import CellResult, audited, cell_result
 from pytest_specdec.analysis.speedup import wall_speedup
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.jobs.inputs import memory_needed, model_refs
-from pytest_specdec.jobs.session import Session
-from pytest_specdec.jobs.workbench import Workbench
 from pytest_specdec.measure.arm import Arm
+from pytest_specdec.measure.rig import Rig
+from pytest_specdec.plan.entries import Entries
+from pytest_specdec.plan.planner import Planner
 from pytest_specdec.prompts.prompt import Prompt, cycle_from
 from pytest_specdec.suite import Cell
 
@@ -45,24 +45,31 @@ class Tuning:
 
 class Tuner:
     def __init__(
-        self, bench: Workbench, cells: Sequence[Cell], seconds: float, memory_limit: float | None
+        self,
+        planner: Planner,
+        entries: Entries,
+        rig: Rig,
+        cells: Sequence[Cell],
+        seconds: float,
+        memory_limit: float | None,
     ) -> None:
         """`cells` are one baseline, then its settings."""
-        self._bench, self._seconds, self._memory_limit = bench, seconds, memory_limit
+        self._planner, self._entries, self._rig = planner, entries, rig
+        self._seconds, self._memory_limit = seconds, memory_limit
         self._baseline, *self._settings = cells
         self._standings: dict[str, Standing] = {}
         self._deadline = 0.0
 
-    def run(self) -> Tuning:
-        bench = self._bench
-        prompts = [p.turns()[0] for p in bench.inputs.conversations(self._baseline.setup.prompts)]
+    def run(self, conversations: list[Prompt]) -> Tuning:
+        prompts = [conversation.turns()[0] for conversation in conversations]
         if len(prompts) < _LEAST_PROMPTS:
             raise SuiteError(
                 f"tune needs at least {_LEAST_PROMPTS} prompts, to hold some back. Add more."
             )
         held = min(max(2, len(prompts) // 3), race.CONFIRM_LAUNCHES * race.PROMPTS_PER_LAUNCH)
-        with bench.reserved(self._baseline, bench.inputs.build):
-            self._deadline = bench.progress.deadline = time.monotonic() + self._seconds
+        device = self._planner.launcher(self._baseline).device
+        with self._rig.reserved(device, self._baseline.setup, self._planner.session):
+            self._deadline = self._rig.progress.deadline = time.monotonic() + self._seconds
             finalists = self._search(self._eligible(), prompts[held:])
             tuning = self._confirm(finalists[:1], prompts[:held])
             for runner_up in finalists[1:2]:
@@ -74,13 +81,12 @@ class Tuner:
         return replace(tuning, standings=by_progress)
 
     def _eligible(self) -> list[Cell]:
-        bench, limit, kept = self._bench, self._memory_limit, []
+        limit, kept = self._memory_limit, []
         for cell in [self._baseline, *self._settings]:
-            why = bench.why_absent(cell, bench.inputs.build)
-            if not why:
-                needs = memory_needed(cell, [bench.inputs.model(ref) for ref in model_refs(cell)])
-                if limit and needs > limit:
-                    why = f"needs {needs / 1e9:.1f} GB, over the limit"
+            why = self._planner.why_absent(cell)
+            needs = None if why else self._planner.launcher(cell).memory
+            if limit and needs and needs.device > limit:
+                why = f"needs {needs.device / 1e9:.1f} GB, over the limit"
             if why and cell.is_baseline:
                 raise SuiteError(f"The target alone {why}. Raise --memory, or use a smaller quant.")
             if why:
@@ -97,10 +103,7 @@ class Tuner:
         for cell in [self._baseline, *cells]:
             reference = arms[0] if arms else None
             renamed = replace(cell, campaign=campaign)
-            build = self._bench.inputs.build
-            arms.append(
-                self._bench.arm(renamed, build, prompts, reference=reference, purpose=campaign)
-            )
+            arms.append(self._planner.arm(renamed, prompts, reference=reference, purpose=campaign))
         return arms
 
     def _search(self, cells: list[Cell], prompts: list[Prompt]) -> list[Cell]:
@@ -108,7 +111,7 @@ class Tuner:
         if len(cells) < 2:
             return cells
         baseline, *runners = arms = self._arms(cells, prompts, "search")
-        group = self._bench.group(arms, prompts)
+        group = self._rig.group(arms, prompts)
         end = self._deadline - _CONFIRM_SHARE * self._seconds
         began = time.monotonic()
         group.launch(prompts[:1], {baseline: {prompts[0].id}})
@@ -132,7 +135,7 @@ class Tuner:
             runners = self._rank(runners)
         for arm in arms:
             if arm.run.launches or arm.failure:
-                self._bench.conclude(self._bench.entry(arm.cell), arm)
+                self._entries.conclude(self._entries.of(arm.cell), arm)
         return [arm.cell for arm in runners[:2]]
 
     def _rank(self, arms: list[Arm]) -> list[Arm]:
@@ -141,8 +144,7 @@ class Tuner:
             sample = arm.sample()
             lossy = audited(arm.run, arm.baseline.run)[0].verdict == "lossy"
             out = "lossy" if lossy else (arm.failure or "").partition("\n")[0]
-            may_find_nothing = arm.cell.speculation and arm.cell.speculation.kind.is_ngram
-            if not (out or may_find_nothing or sample.drafted.any()):
+            if not out and arm.never_drafts:
                 out = "drafted nothing"
             speedup = wall_speedup(sample)[0] if len(sample) else None
             self._standings[arm.cell.id] = Standing(
@@ -154,7 +156,7 @@ class Tuner:
 
     def _confirm(self, cells: list[Cell], prompts: list[Prompt]) -> Tuning:
         arms = self._arms(cells, prompts, "tune")
-        group, position = self._bench.group(arms, prompts), 0
+        group, position = self._rig.group(arms, prompts), 0
         size = max(1, len(prompts) // race.CONFIRM_LAUNCHES) if cells else 1
         least = min(3, len(prompts)) if cells else 1
         while position < len(prompts) and (
@@ -165,9 +167,8 @@ class Tuner:
             position += group.launch(batch, work, (self._deadline - time.monotonic()) / 2)
         results = []
         for arm in arms:
-            entry = self._bench.entry(arm.cell)
-            self._bench.conclude(entry, arm)
-            results.append(cell_result(entry, self._bench.store.run))
+            entry = self._entries.conclude(self._entries.of(arm.cell), arm)
+            results.append(cell_result(entry, self._planner.store.run))
         winner = results[1] if cells else None
         if winner:
             seen = self._standings.get(winner.id, Standing(winner.id, 0, None, ""))
@@ -178,13 +179,3 @@ class Tuner:
 
 def _from_usual(cell: Cell) -> float:
     return abs(cell.k - 3.5) if isinstance(cell.k, int) else 0
-
-
-def tune(
-    bench: Workbench, cells: Sequence[Cell], seconds: float, memory: float | None
-) -> list[Tuning]:
-    """An answer for each target file. The budget starts once the models are here."""
-    Session(bench, cells).prepare(announce=False)
-    baselines = [cell for cell in cells if cell.is_baseline]
-    groups = [[cell for cell in cells if cell.baseline == baseline] for baseline in baselines]
-    return [Tuner(bench, group, seconds / len(groups), memory).run() for group in groups]

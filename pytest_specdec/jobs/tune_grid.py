@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_specdec.models.compatibility import kind_of_file
-from pytest_specdec.models.source import ModelSource
+from pytest_specdec.engine import engine_module
+from pytest_specdec.records.runs import DEFAULT_ENGINE
 from pytest_specdec.suite import Suite, parse_suite
-from pytest_specdec.suite.cells import ModelRef
 from pytest_specdec.suite.kinds import kind_named
 from pytest_specdec.suite.schema import is_safetensors_repo
 
@@ -26,8 +25,7 @@ def suite_of_files(target: str, drafts: Sequence[str], root: Path) -> dict[str, 
     for model in dict.fromkeys(drafts):
         drafter = named(model)
         if not is_safetensors_repo(model):
-            draft = ModelSource(ModelRef(model, None), root, None).fetch(Path)
-            drafter["kind"] = kind_of_file(draft.header)
+            drafter["kind"] = engine_module(DEFAULT_ENGINE).kind_of_model(model, root)
         if any(drafter["name"] == other["name"] for other in drafters):
             drafter["name"] += f"-{len(drafters)}"
         drafters.append(drafter)

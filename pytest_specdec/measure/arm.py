@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from pytest_specdec.analysis.findings import may_draft_nothing, speculation_only_errors
 from pytest_specdec.analysis.replay import replayed_counts
 from pytest_specdec.analysis.sample import (
     Pair,
@@ -11,8 +12,8 @@ from pytest_specdec.analysis.sample import (
     paired,
     usable,
 )
-from pytest_specdec.records import Run
-from pytest_specdec.server.build import Build
+from pytest_specdec.engine import Launcher
+from pytest_specdec.records import Reference, Run
 from pytest_specdec.suite import Cell
 
 _PROMPTS_TO_PROVE_DRAFTING = 12
@@ -21,14 +22,12 @@ _PROMPTS_TO_PROVE_DRAFTING = 12
 @dataclass(eq=False, kw_only=True)
 class Arm:
     cell: Cell
-    build: Build
-    command: list[str]
-    k_limit: int | None
-    memory_bytes: int
+    launcher: Launcher
     run: Run
     order: list[str]  # every prompt id
     # Whose replies these are audited against: a cell's baseline, or the old build's baseline.
     reference: "Arm | None" = None
+    stored_replies: dict[str, Reference] = field(default_factory=dict)  # in place of an old build
     failure: str | None = None
     absent: bool = False
     restarts: int = 0
@@ -38,7 +37,8 @@ class Arm:
         # A run that failed for its errors gets another go at them.
         pairs = self.pairs()
         lost = lost_prompts(self.run, pairs)
-        if lost_too_many(len(lost), len(lost) + len(pairs)):
+        ours_alone = speculation_only_errors(self.run, self.baseline.run)
+        if ours_alone or lost_too_many(len(lost), len(lost) + len(pairs)):
             self._forgiven = len(self.run.failures)
 
     @property
@@ -47,7 +47,7 @@ class Arm:
 
     @property
     def k(self) -> int:
-        return self.k_limit or 0
+        return self.launcher.k_limit or 0
 
     def pairs(self) -> list[Pair]:
         return paired(self.run, self.baseline.run)
@@ -59,7 +59,7 @@ class Arm:
         return replayed_counts(usable(self.pairs()), k)
 
     def lacking(self) -> list[str]:
-        if self.failure or self._never_drafts():
+        if self.failure or self._is_pointless():
             return []
         done = {record.prompt for record, _ in self.pairs()} | {
             failure.prompt
@@ -68,10 +68,16 @@ class Arm:
         }
         return [prompt for prompt in self.order if prompt not in done]
 
-    def _never_drafts(self) -> bool:
-        """No use in going on: the analysis will fail it."""
-        speculation = self.cell.speculation
-        timed = [record for record in self.run.records if not record.is_sentinel]
-        if not speculation or speculation.kind.spec_type.startswith("ngram"):
+    @property
+    def never_drafts(self) -> bool:
+        """So far, though it should."""
+        kind, spec = self.launcher.kind, self.cell.speculation
+        if not (kind and spec) or may_draft_nothing(kind.name, spec.p_min, self.run.config):
             return False
-        return len(timed) >= _PROMPTS_TO_PROVE_DRAFTING and not any(r.draft_n for r in timed)
+        return not any(record.draft_n for record in self.run.records)
+
+    def _is_pointless(self) -> bool:
+        """No use in going on: the analysis will fail it."""
+        timed = sum(not record.is_sentinel for record in self.run.records)
+        enough = timed >= _PROMPTS_TO_PROVE_DRAFTING
+        return enough and (self.never_drafts or any(r.draft_n for r in self.baseline.run.records))

@@ -1,10 +1,11 @@
 """Hold a speculative reply against the baseline's, asking the baseline about each difference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from pytest_specdec.engine import Endpoint
 from pytest_specdec.errors import RequestError
 from pytest_specdec.records import Audit, Calibration, Divergence, DivergenceKind, Record
-from pytest_specdec.server.client import Client, logprobs_of
 
 MAX_DIVERGENCES = 16  # followed in one reply
 _RESYNC_TOKENS = 12  # what comes after the next divergence is wasted, so ask for little
@@ -23,8 +24,7 @@ def audit_without_server(record: Record, base: Record) -> Audit | None:
     reply, agreed = record.tokens, _shared(record.tokens, base.tokens)
     audit = Audit(prompt=record.prompt, block=record.block, checked=agreed, total=len(reply))
     if record.lost_ids or base.lost_ids or not (reply and base.tokens):
-        audit.checked, audit.error = 0, "the server didn't give every token id"
-        return audit
+        return replace(audit, checked=0, error="the server didn't give every token id")
     stop = base.stop if agreed == len(base.tokens) else None
     if agreed == len(reply) and (record.stop != "eos" or stop):
         return audit
@@ -34,34 +34,41 @@ def audit_without_server(record: Record, base: Record) -> Audit | None:
 class Auditor:
     """Follows one reply along the baseline. Raises RequestError if the baseline won't say."""
 
-    def __init__(self, client: Client, prompt: list[int], record: Record, base: Record) -> None:
-        self._client, self._prompt, self._record = client, prompt, record
+    def __init__(self, baseline: Endpoint, prompt: list[int], record: Record, base: Record) -> None:
+        self._baseline, self._prompt, self._record = baseline, prompt, record
         self._reply = record.tokens
         self._base = base
 
-    def audit(self, resync: bool) -> Audit:
-        record, reply = self._record, self._reply
-        audit = Audit(prompt=record.prompt, block=record.block, checked=0, total=len(reply))
+    def audit(self, resync: bool, either_side: bool = False) -> Audit:
+        """With `either_side`, the server that is asked is itself in doubt."""
+        record, reply, found = self._record, self._reply, list[Divergence]()
         at, expected, ended = 0, self._base.tokens, self._base.stop == "eos"
+        before = self._baseline.untimed_tokens
         while expected:
             agreed = _shared(reply[at:], expected)
             at += agreed
             if at == len(reply):
-                if record.stop == "eos" and not audit.divergences and agreed < len(expected):
-                    audit.divergences.append(self._shown(at, "early-end", expected[agreed]))
+                if record.stop == "eos" and not found and agreed < len(expected):
+                    found.append(self._shown(at, "early-end", expected[agreed]))
                 break
             if agreed < len(expected):
-                audit.divergences.append(self._weighed(at, expected[agreed]))
+                found.append(self._weighed(at, expected[agreed], either_side))
                 at += 1
-                if at == len(reply) or not resync or len(audit.divergences) >= MAX_DIVERGENCES:
+                if at == len(reply) or not resync or len(found) >= MAX_DIVERGENCES:
                     break
             elif ended:
-                audit.divergences.append(self._shown(at, "past-end", None))
+                found.append(self._shown(at, "past-end", None))
                 break
             expected, ended = self._continuation(at)
-        audit.checked = at
-        audit.prefix = self._repeat_ids(audit.divergences)
-        return audit
+        return Audit(
+            prompt=record.prompt,
+            block=record.block,
+            checked=at,
+            total=len(reply),
+            divergences=found,
+            generated=self._baseline.untimed_tokens - before,
+            prefix=self._repeat_ids(found),
+        )
 
     def _repeat_ids(self, divergences: list[Divergence]) -> list[int]:
         if not divergences:
@@ -74,26 +81,27 @@ class Auditor:
         prefix = self._prompt + self._reply[:at]
         count = min(_RESYNC_TOKENS, len(self._reply) - at)
         try:
-            answer = self._client.complete(prefix, count, cache_prompt=True)
+            answer = self._baseline.continue_greedily(prefix, count, cached=True)
         except RequestError:  # it can't start inside a character, but it can be probed there
-            top = self._client.top_logprobs(prefix, _TOP_COUNTS[0])
+            top = self._baseline.top_logprobs(prefix, _TOP_COUNTS[0])
             return [max(top, key=top.__getitem__)], False
-        return answer["tokens"], answer.get("stop_type") == "eos"
+        return answer.tokens, answer.ended
 
-    def _weighed(self, at: int, expected: int) -> Divergence:
+    def _weighed(self, at: int, expected: int, either_side: bool) -> Divergence:
         actual = self._reply[at]
         for count in _TOP_COUNTS:
-            top = self._client.top_logprobs(self._prompt + self._reply[:at], count)
+            top = self._baseline.top_logprobs(self._prompt + self._reply[:at], count)
             if actual in top:
                 break
         # A token outside the list is at least as bad as the list's last.
-        margin = max(top.values()) - top.get(actual, min(top.values()))
+        doubted = [actual, expected] if either_side else [actual]
+        margin = max(top.values()) - min(top.get(token, min(top.values())) for token in doubted)
         return self._shown(at, "token", expected, round(margin, 4))
 
     def _shown(
         self, at: int, kind: DivergenceKind, expected: int | None, margin: float | None = None
     ) -> Divergence:
-        reply, text = self._reply, self._client.detokenize
+        reply, text = self._reply, self._baseline.decode
         return Divergence(
             position=at,
             kind=kind,
@@ -107,23 +115,18 @@ class Auditor:
         )
 
 
-def calibrate(client: Client, name: str, prompt: list[int]) -> Calibration:
+def calibrate(target: Endpoint, name: str, prompt: list[int]) -> Calibration:
     """Decode a little, prefill the same text, and see how far the top two's margin moved."""
-    before = client.untimed_tokens
-    answer = client.complete(prompt, _CALIBRATION_TOKENS, n_probs=2, ignore_eos=True)
-    tokens, decoded = answer["tokens"], {}
-    remaining = list(answer.get("completion_probabilities", []))
-    for position, token in enumerate(tokens):
-        # Half a character has no entry.
-        if remaining and remaining[0].get("id") == token and remaining[0].get("top_logprobs"):
-            decoded[position] = logprobs_of(remaining.pop(0))
+    before = target.untimed_tokens
+    answer = target.continue_greedily(prompt, _CALIBRATION_TOKENS, top=2)
+    tokens, decoded = answer.tokens, answer.top
     shifts: list[float] = []
     # Backwards, so that one prefill's cache serves every probe.
     for index, position in enumerate(sorted(decoded.keys() - {0}, reverse=True)):
-        top = client.top_logprobs(prompt + tokens[:position], _TOP_COUNTS[0], reuse_cache=index > 0)
+        top = target.top_logprobs(prompt + tokens[:position], _TOP_COUNTS[0], cached=index > 0)
         best = list(decoded[position].items())[:2]
         if len(best) == 2 and all(token in top for token, _ in best):
             (first, first_logprob), (second, second_logprob) = best
             shift = first_logprob - second_logprob - (top[first] - top[second])
             shifts.append(round(abs(shift), 4))
-    return Calibration(name, shifts, client.untimed_tokens - before)
+    return Calibration(name, shifts, target.untimed_tokens - before)

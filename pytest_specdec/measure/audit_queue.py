@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_specdec.analysis.sample import paired
-from pytest_specdec.errors import RequestError
+from pytest_specdec.engine import Endpoint
+from pytest_specdec.errors import InvalidReplyError, RequestError
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.audit import Auditor, audit_without_server, calibrate
 from pytest_specdec.measure.pool import Server
 from pytest_specdec.measure.supervisor import Supervisor
 from pytest_specdec.records import Audit, Record
-from pytest_specdec.server.client import Client
-from pytest_specdec.store import Store
 
 _ALWAYS_RESYNCED = 24  # the first so many replies of a cell
 _CALIBRATIONS = (2, 8)  # at the first divergences, and at the most
@@ -29,12 +28,11 @@ class _Pending:
 class AuditQueue:
     def __init__(
         self,
-        store: Store,
         supervisor: Supervisor,
-        prompt_ids: Callable[[str, Client], list[int]],
+        prompt_ids: Callable[[str, Endpoint], list[int]],
         resync_every: int,
     ) -> None:
-        self._store, self._supervisor = store, supervisor
+        self._store, self._supervisor = supervisor.pool.store, supervisor
         self._prompt_ids, self._resync_every = prompt_ids, resync_every
         self._pending: list[_Pending] = []
 
@@ -44,20 +42,37 @@ class AuditQueue:
         return list(dict.fromkeys(item.reference for item in self._pending))
 
     def add_unfinished(self, arms: Sequence[Arm]) -> None:
-        """What an earlier run timed and didn't get to check."""
-        for arm in arms:
-            done = {(audit.block, audit.prompt) for audit in arm.run.audits if not audit.error}
-            for record, base in paired(arm.run, arm.reference.run) if arm.reference else ():
+        """What an earlier run timed and didn't get to check, or checked without a calibration."""
+        for arm in (arm for arm in arms if arm.reference):
+            assert arm.reference
+            known = arm.reference.run.calibrations
+            calibrated = any(calibration.shifts for calibration in known)
+            done = {
+                (audit.block, audit.prompt)
+                for audit in arm.run.audits
+                if not audit.error and (calibrated or not audit.divergences)
+            }
+            for record, base in paired(arm.run, arm.reference.run):
                 if (record.block, record.prompt) not in done:
                     self.add(arm, record, base)
 
     def add(self, arm: Arm, record: Record, base: Record) -> None:
-        if arm.reference is None or arm.cell.setup.decoding.temperature > 0:
+        if arm.reference:
+            self._add(_Pending(arm, arm.reference, record, base))
+
+    def add_stored(self, arm: Arm, record: Record) -> None:
+        """The old build isn't here to ask, so this one is asked about the old one's reply."""
+        stored = arm.stored_replies[record.content]
+        then = replace(record, tokens=stored.tokens, stop=stored.stop, lost_ids=False)
+        self._add(_Pending(arm, arm, then, record))
+
+    def _add(self, item: _Pending) -> None:
+        if item.arm.cell.setup.decoding.temperature > 0:
             return
-        if audit := audit_without_server(record, base):
-            self._store.add(arm.run, audit)
+        if audit := audit_without_server(item.record, item.base):
+            self._store.add(item.arm.run, audit)
         else:
-            self._pending.append(_Pending(arm, arm.reference, record, base))
+            self._pending.append(item)
 
     def work_off(self, reference: Arm) -> None:
         for item in [item for item in self._pending if item.reference is reference]:
@@ -69,11 +84,12 @@ class AuditQueue:
         resync = count < _ALWAYS_RESYNCED or count % self._resync_every == 0
 
         def follow(server: Server) -> Audit:
-            client = server.client
-            ids, before = self._prompt_ids(record.prompt, client), client.untimed_tokens
-            audit = Auditor(client, ids, record, item.base).audit(resync)
-            audit.generated = client.untimed_tokens - before
-            return audit
+            if not server.endpoint.capabilities.logprobs:
+                raise InvalidReplyError("the baseline's server gives no log-probabilities")
+            ids = self._prompt_ids(record.prompt, server.endpoint)
+            return Auditor(server.endpoint, ids, record, item.base).audit(
+                resync, item.arm is item.reference
+            )
 
         try:
             audit = self._supervisor.attempt(item.reference, follow)
@@ -85,7 +101,7 @@ class AuditQueue:
         if any(divergence.margin is not None for divergence in audit.divergences):
             self._calibrate(item.reference, record.prompt, count)
             if not any(calibration.shifts for calibration in item.reference.run.calibrations):
-                audit.error = "the target's own noise couldn't be measured"
+                return replace(audit, error="the target's own noise couldn't be measured")
         return audit
 
     def _calibrate(self, reference: Arm, prompt: str, audited: int) -> None:
@@ -96,6 +112,7 @@ class AuditQueue:
             return
         with suppress(RequestError):  # the next divergence tries again
             calibration = self._supervisor.attempt(
-                reference, lambda s: calibrate(s.client, prompt, self._prompt_ids(prompt, s.client))
+                reference,
+                lambda s: calibrate(s.endpoint, prompt, self._prompt_ids(prompt, s.endpoint)),
             )
             self._store.add(reference.run, calibration)

@@ -9,14 +9,11 @@ from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.audit_queue import AuditQueue
 from pytest_specdec.measure.pool import ServerPool
 from pytest_specdec.measure.progress import Progress
+from pytest_specdec.measure.requests import Requests
 from pytest_specdec.measure.supervisor import CrowdedError, Supervisor
 from pytest_specdec.measure.timing import Timer
-from pytest_specdec.measure.tokenizing import Tokenizer
-from pytest_specdec.models.header import Header
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Failure, Record
-from pytest_specdec.server.device import Device
-from pytest_specdec.store import Store
 from pytest_specdec.suite.schema import Measure
 
 _USABLE_MEMORY = 0.9
@@ -29,27 +26,22 @@ class Group:
         self,
         arms: Sequence[Arm],
         prompts: Sequence[Prompt],
-        *,
-        target: Header,
-        device: Device,
         settings: Measure,
-        store: Store,
         pool: ServerPool,
         progress: Progress,
     ) -> None:
         self.arms, self.prompts = list(arms), list(prompts)
         self.progress = progress
-        self._store, self._device, self._settings = store, device, settings
+        self._store, self._settings = pool.store, settings
         self._by_id = {prompt.id: prompt for prompt in prompts}
         setup = arms[0].cell.setup
         self.block_size = setup.block_size
-        self._supervisor = Supervisor(pool, device)
-        self._tokenizer = Tokenizer(target, setup.raw, self._baseline_reply)
-        self._timer = Timer(self._supervisor, self._tokenizer)
+        self._supervisor = Supervisor(pool)
+        self._requests = Requests(setup, self._baseline_reply)
+        self._timer = Timer(self._supervisor, self._requests)
         self._audits = AuditQueue(
-            store,
             self._supervisor,
-            lambda name, client: self._tokenizer.ids(self._by_id[name], client),
+            lambda name, endpoint: self._requests.ids(self._by_id[name], endpoint),
             settings.resync_every,
         )
         self._together: bool | None = None
@@ -63,11 +55,17 @@ class Group:
     def together(self) -> bool:
         """Whether the servers stay loaded side by side. When free memory is unknown they don't."""
         if self._together is None:
-            self._together = self._settings.servers == "together"
-            if self._settings.servers == "auto":
-                free = self._device.free_bytes(self.arms[0].build) or 0
-                self._together = sum(a.memory_bytes for a in self.arms) <= _USABLE_MEMORY * free
+            mode = self._settings.servers
+            self._together = self._all_fit() if mode == "auto" else mode == "together"
         return self._together
+
+    def _all_fit(self) -> bool:
+        free, needs = self.arms[0].launcher.free_memory(), [a.launcher.memory for a in self.arms]
+        known = [need for need in needs if need]
+        if free is None or len(known) < len(needs):
+            return False
+        on_device, on_host = sum(need.device for need in known), sum(need.host for need in known)
+        return on_device <= _USABLE_MEMORY * free.device and on_host <= _USABLE_MEMORY * free.host
 
     def cheap_launch_size(self) -> int:
         """When swapping: enough prompts to keep loading under a tenth of the time."""
@@ -81,7 +79,7 @@ class Group:
         return math.ceil(1000 * loading * (1 / _LOADING_SHARE - 1) / per_prompt)
 
     def sent_ids(self, content: str) -> list[int]:
-        return self._tokenizer.known(content)
+        return self._requests.known(content)
 
     def finish_audits(self) -> None:
         self._audits.add_unfinished(self.arms)
@@ -204,7 +202,9 @@ class Group:
             theirs = outcomes.get(arm.reference, {}) if arm.reference else {}
             for prompt, record in own.items():
                 base = theirs.get(prompt)
-                if isinstance(record, Record) and isinstance(base, Record):
+                if isinstance(record, Record) and record.content in arm.stored_replies:
+                    self._audits.add_stored(arm, record)
+                elif isinstance(record, Record) and isinstance(base, Record):
                     self._audits.add(arm, record, base)
                 elif (
                     isinstance(record, Record) and isinstance(base, Failure) and arm.baseline != arm

@@ -16,15 +16,17 @@ def pass_latencies(supervisor: Supervisor, arm: Arm) -> tuple[dict[int, float], 
     """Median ms to prefill so many tokens in one pass; and the tokens generated to find out."""
 
     def probe(server: Server) -> tuple[dict[int, float], int]:
-        client = server.client
-        ids = client.tokenize(_TEXT * 20)
+        endpoint = server.endpoint
+        ids = endpoint.encode(_TEXT * 20)
         times: dict[int, list[float]] = {
             size: [] for size in _SIZES if size < min(len(ids), arm.cell.setup.decoding.ctx - 1)
         }
         for _ in range(_REPEATS):
             for size, own in times.items():
-                own.append(client.complete(ids[:size], 1)["timings"]["prompt_ms"])
-        return {size: max(median(own), 1e-3) for size, own in times.items()}, client.untimed_tokens
+                own.append(endpoint.continue_greedily(ids[:size], 1).prefill_ms)
+        return {
+            size: max(median(own), 1e-3) for size, own in times.items()
+        }, endpoint.untimed_tokens
 
     try:
         return supervisor.attempt(arm, probe)

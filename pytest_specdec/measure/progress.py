@@ -1,9 +1,14 @@
 """The live line that says what is running and how long is left."""
 
+import logging
 import shutil
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
+
+from pytest_specdec.shell import inert
 
 _LOG_EVERY_S = 30
 # Make room below, save the cursor, write there and come back: pytest's own line stays whole.
@@ -26,9 +31,10 @@ class Terminal:
 
     def say(self, text: str) -> None:
         self.status("")
-        print(text, file=sys.stderr, flush=True)
+        print(inert(text), file=sys.stderr, flush=True)
 
     def status(self, text: str) -> None:
+        text = inert(text)
         if sys.stderr.isatty() and (text or self._live):
             width = shutil.get_terminal_size().columns - 1
             print(_ON_NEXT_LINE.format(text[:width]), end="", file=sys.stderr, flush=True)
@@ -36,6 +42,30 @@ class Terminal:
         elif text and time.monotonic() - self._logged > _LOG_EVERY_S:
             print(text, file=sys.stderr, flush=True)
             self._logged = time.monotonic()
+
+
+class _ToScreen(logging.Handler):
+    def __init__(self, screen: Screen) -> None:
+        super().__init__()
+        self._screen = screen
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._screen.say(f"specdec: {self.format(record)}")
+
+
+@contextmanager
+def logged_to(screen: Screen, verbosity: int) -> Iterator[None]:
+    """1 shows launches and timed requests, and 2 every call to a server."""
+    logger, handler = logging.getLogger("pytest_specdec"), _ToScreen(screen)
+    level = logger.level
+    if verbosity > 0:
+        logger.setLevel(logging.INFO if verbosity == 1 else logging.DEBUG)
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def duration(seconds: float) -> str:

@@ -60,7 +60,7 @@ def _replay_sources(cells: list[Arm]) -> dict[Arm, Arm]:
     sweeps: dict[Speculation, list[Arm]] = defaultdict(list)
     for arm in cells:
         spec = arm.cell.speculation
-        eligible = arm.cell.setup.decoding.temperature == 0 and arm.cell.campaign != "workload"
+        eligible = arm.cell.setup.decoding.temperature == 0 and not arm.cell.experiment
         if (
             eligible
             and spec

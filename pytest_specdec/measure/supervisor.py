@@ -1,19 +1,27 @@
 """Keep a group's servers answering: launches, retries and a bounded number of restarts."""
 
-import re
+import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from pytest_specdec.errors import OverContextError, RequestError, ServerError, UnsupportedError
+from pytest_specdec.errors import (
+    DisconnectedError,
+    InvalidReplyError,
+    NoMemoryError,
+    OverContextError,
+    RequestError,
+    ServerError,
+    UnsupportedError,
+)
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.pool import RETRIES, Server, ServerPool
-from pytest_specdec.server import log
-from pytest_specdec.server.device import Device
-from pytest_specdec.shell import command_line, without_home
+from pytest_specdec.measure.pool import Server, ServerPool
+from pytest_specdec.records import Failure
+from pytest_specdec.shell import command_line
 
+RETRIES = 2
 MAX_RESTARTS = 5
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOf\w*Memory|failed to allocate|status -9")
 _T = TypeVar("_T")
+_log = logging.getLogger(__name__)
 
 
 class CrowdedError(Exception):
@@ -21,8 +29,8 @@ class CrowdedError(Exception):
 
 
 class Supervisor:
-    def __init__(self, pool: ServerPool, device: Device) -> None:
-        self.pool, self._device = pool, device
+    def __init__(self, pool: ServerPool) -> None:
+        self.pool = pool
         self.launch = ""
 
     def server(self, arm: Arm, may_be_crowded: bool = False) -> Server | None:
@@ -30,9 +38,9 @@ class Supervisor:
         self.pool.give_way_to(arm)
         if arm.failure is None and arm not in self.pool.running:
             try:
-                self.pool.start(arm, self._device, self.launch)
+                self.pool.start(arm, self.launch)
             except (ServerError, UnsupportedError) as error:
-                if may_be_crowded and self.pool.running and _OUT_OF_MEMORY.search(str(error)):
+                if may_be_crowded and self.pool.running and isinstance(error, NoMemoryError):
                     raise CrowdedError from error
                 arm.failure, arm.absent = str(error), isinstance(error, UnsupportedError)
         return self.pool.running.get(arm)
@@ -44,25 +52,27 @@ class Supervisor:
             if (server := self.server(arm)) is None:
                 raise RequestError(arm.failure)
             try:
-                return action(server)
-            except OverContextError:
+                result = action(server)
+            except (OverContextError, InvalidReplyError):
                 raise
             except (RequestError, ServerError) as error:
-                problem = str(error)
-                # A crash shows first as a broken connection.
-                grace = 0 if problem.startswith("HTTP") else 0.5
-                if isinstance(error, ServerError) or server.process.has_exited(within=grace):
-                    problem = self._lost(arm, server, error)
+                problem = self._recover(arm, server, error)
+                _log.info("%s: %s", arm.cell.id, problem)
+            else:
+                if problem:
+                    self.pool.store.add(arm.run, Failure("", "retried", problem))
+                return result
         raise RequestError(problem)
 
-    def _lost(self, arm: Arm, server: Server, error: Exception) -> str:
-        crashed = server.process.has_exited()
-        what = f"it crashed with status {server.process.exit_status()}" if crashed else str(error)
-        said = without_home(log.likely_cause(self.pool.stop(arm)))
+    def _recover(self, arm: Arm, server: Server, error: Exception) -> str:
+        gone = server.endpoint.why_gone(0.5 if isinstance(error, DisconnectedError) else 0)
+        if not gone and isinstance(error, RequestError):
+            return str(error)
+        what = f"{gone or error}. Its log says: {self.pool.stop(arm)}"
         arm.restarts += 1
         if arm.restarts > MAX_RESTARTS:
             arm.failure = (
-                f"the server was restarted {MAX_RESTARTS} times, and {what}. Its log says: {said}\n"
-                f"Command: {command_line(arm.command)}"
+                f"the server was restarted {MAX_RESTARTS} times, and {what}\n"
+                f"Command: {command_line(arm.launcher.command)}"
             )
         return f"the server was lost: {what}"

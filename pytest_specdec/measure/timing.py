@@ -1,22 +1,25 @@
 """Send one block of prompts through one server."""
 
+import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 
-from pytest_specdec.errors import OverContextError, RequestError
+from pytest_specdec.errors import InvalidReplyError, OverContextError, RequestError
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.pool import Server
+from pytest_specdec.measure.requests import Requests
 from pytest_specdec.measure.supervisor import Supervisor
-from pytest_specdec.measure.tokenizing import Tokenizer
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Failure, Record, Reply
 
+_log = logging.getLogger(__name__)
+
 
 class Timer:
-    def __init__(self, supervisor: Supervisor, tokenizer: Tokenizer) -> None:
-        self._supervisor, self._tokenizer = supervisor, tokenizer
+    def __init__(self, supervisor: Supervisor, requests: Requests) -> None:
+        self._supervisor, self._requests = supervisor, requests
 
     def time(self, arm: Arm, prompts: Sequence[Prompt], block: str) -> list[Record | Failure]:
         """One prompt, or several at the cell's concurrency. Empty if the arm has failed."""
@@ -24,24 +27,25 @@ class Timer:
             outcomes = self._supervisor.attempt(arm, lambda s: self._send(arm, s, prompts, block))
         except RequestError as error:
             return [] if arm.failure else [_failure(prompt, error) for prompt in prompts]
-        for prompt, record in zip(prompts, outcomes, strict=True):
-            if isinstance(record, Record) and record.lost_ids:
-                self._recover_ids(arm, prompt, record)
-        return outcomes
+        return [
+            self._with_every_id(arm, prompt, own) if isinstance(own, Record) else own
+            for prompt, own in zip(prompts, outcomes, strict=True)
+        ]
 
     def _send(
         self, arm: Arm, server: Server, prompts: Sequence[Prompt], block: str
     ) -> list[Record | Failure]:
-        setup, client = arm.cell.setup, server.client
-        ids = {prompt.id: self._tokenizer.ids(prompt, client) for prompt in prompts}
+        requests = {prompt.id: self._requests.of(prompt, server.endpoint) for prompt in prompts}
         origin = time.perf_counter()
 
         def ask(prompt: Prompt) -> Record | Failure:
             started_ms = 1000 * (time.perf_counter() - origin)
             try:
-                reply = client.generate(ids[prompt.id], setup.decoding, server.k_limit)
-            except OverContextError as error:
+                reply = server.endpoint.generate(requests[prompt.id])
+            except (OverContextError, InvalidReplyError) as error:
                 return _failure(prompt, error)
+            told = arm.cell.id, prompt.id, reply.token_count, reply.wall_ms
+            _log.info("request to %s: prompt %r, %d tokens in %.0f ms", *told)
             return Record(
                 **{field.name: getattr(reply, field.name) for field in fields(Reply)},
                 prompt=prompt.id,
@@ -54,35 +58,36 @@ class Timer:
                 started_ms=round(started_ms, 3),
             )
 
-        siblings = {other.process.pid for other in self._supervisor.pool.running.values()}
-        with server.meter.measuring(siblings):
+        running = self._supervisor.pool.running.values()
+        with server.meter.measuring({pid for other in running for pid in other.meter.pids}):
             if len(prompts) == 1:
                 outcomes = [ask(prompts[0])]
             else:
-                users = ThreadPoolExecutor(setup.concurrency or 1)
+                users = ThreadPoolExecutor(arm.cell.setup.concurrency or 1)
                 try:
                     outcomes = list(users.map(ask, prompts))
                 finally:
                     users.shutdown(wait=False, cancel_futures=True)
-        records, usage = [o for o in outcomes if isinstance(o, Record)], server.meter.usage
-        for record in records:
-            record.usage = replace(usage, energy_j=usage.energy_j and usage.energy_j / len(records))
-        return outcomes
+        usage, timed = server.meter.usage, sum(isinstance(own, Record) for own in outcomes)
+        usage = replace(usage, energy_j=usage.energy_j and usage.energy_j / max(1, timed))
+        return [replace(own, usage=usage) if isinstance(own, Record) else own for own in outcomes]
 
-    def _recover_ids(self, arm: Arm, prompt: Prompt, record: Record) -> None:
-        decoding = arm.cell.setup.decoding
-        if decoding.temperature > 0:
-            return
+    def _with_every_id(self, arm: Arm, prompt: Prompt, record: Record) -> Record:
+        if not record.lost_ids or arm.cell.setup.decoding.temperature > 0:
+            return record
 
-        def repeat(server: Server) -> None:
-            server.client.recover_ids(self._tokenizer.ids(prompt, server.client), record, decoding)
+        def repeat(server: Server) -> Record:
+            return server.endpoint.with_every_id(self._requests.of(prompt, server.endpoint), record)
 
         try:
-            self._supervisor.attempt(arm, repeat)
+            return self._supervisor.attempt(arm, repeat)
         except RequestError:
-            return  # its timing stands, and its audit will say that the ids are missing
+            return record  # its timing stands, and its audit will say that the ids are missing
 
 
 def _failure(prompt: Prompt, error: RequestError) -> Failure:
-    over = isinstance(error, OverContextError)
-    return Failure(prompt.id, "over_context" if over else "error", str(error))
+    if isinstance(error, OverContextError):
+        return Failure(prompt.id, "over_context", str(error))
+    return Failure(
+        prompt.id, "invalid" if isinstance(error, InvalidReplyError) else "error", str(error)
+    )

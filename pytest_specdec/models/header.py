@@ -34,17 +34,14 @@ class Header:
     def has_chat_template(self) -> bool:
         return "tokenizer.chat_template" in self.fields
 
-    def number(self, key: str) -> int:
-        """An architecture's own setting, 0 if unset; the largest, if it varies by layer."""
-        value = self.fields.get(f"{self.architecture}.{key}", 0)
-        return int(max(value, default=0) if isinstance(value, list) else value)
+    def setting(self, key: str) -> Any:
+        """An architecture's own: a number, or a list with one for each layer."""
+        return self.fields.get(f"{self.architecture}.{key}", 0)
 
-    def kv_bytes(self, ctx: int) -> int:
-        """An upper bound on the F16 KV cache: sliding-window layers need less."""
-        heads = self.number("attention.head_count") or 1
-        width = self.number("attention.key_length") or self.number("embedding_length") // heads
-        kv_heads = self.number("attention.head_count_kv") or heads
-        return 4 * ctx * self.number("block_count") * kv_heads * width
+    def number(self, key: str) -> int:
+        """0 if unset; the largest, if it varies by layer."""
+        value = self.setting(key)
+        return int(max(value, default=0) if isinstance(value, list) else value)
 
 
 def part_names(name: str) -> list[str]:
@@ -72,7 +69,7 @@ def read_header(path: Path) -> Header:
         raise ModelError(
             f"Can't read the model {path}: {error.strerror}. Check its path in the suite."
         ) from error
-    except (struct.error, KeyError, OverflowError):
+    except (struct.error, KeyError, OverflowError, RecursionError, ZeroDivisionError):
         complete = False
     if not complete:
         raise ModelError(f"The model {path} is truncated or damaged. Delete it and fetch it again.")

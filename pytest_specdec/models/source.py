@@ -9,8 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_specdec.cache import cache_dir, cached, digest, file_sha256, progress_bar
+from pytest_specdec.engine import Download
 from pytest_specdec.errors import ModelError
-from pytest_specdec.hub import NoSuchFileError, cached_hub_file, hub_file, hub_file_size
+from pytest_specdec.hub import NoSuchFileError, cached_hub_file, hub_file, hub_file_size, hub_folder
 from pytest_specdec.models.header import Header, part_names, read_header
 from pytest_specdec.records import ModelFile
 from pytest_specdec.suite.cells import ModelRef
@@ -19,6 +20,7 @@ from pytest_specdec.suite.schema import is_safetensors_repo
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _CONVERTER_VERSION = 1
+_CONVERSION_ROOM = 2.0  # times the download: its F16 and the quants
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,15 @@ class Model:
     paths: tuple[Path, ...]  # several for a split GGUF
     header: Header
     weights: int
+    expert_share: float = 0  # of the weights
 
     @classmethod
     def open(cls, paths: list[Path]) -> "Model":
         headers = [read_header(path) for path in paths]
-        return cls(tuple(paths), headers[0], sum(sum(h.tensors.values()) for h in headers))
+        sizes = {name: size for header in headers for name, size in header.tensors.items()}
+        weights = sum(sizes.values())
+        experts = sum(size for name, size in sizes.items() if "_exps" in name)
+        return cls(tuple(paths), headers[0], weights, experts / max(weights, 1))
 
     @property
     def bytes(self) -> int:
@@ -71,22 +77,17 @@ class ModelSource:
         found = [cached_hub_file(self._repo, name) for name in part_names(self._file)]
         return Model.open([path for path in found if path]) if all(found) else None
 
-    def downloads(self) -> dict[str, int | None]:
+    def downloads(self) -> dict[str, Download]:
         """The files still to download, with their sizes where the hub tells them."""
         if self._repo is None or (self._converted and self._converted_path("F16").exists()):
             return {}
         names = [_WEIGHTS] if self._converted else part_names(self._file)
-        return {
-            f"{self._repo}/{name}": hub_file_size(self._repo, name)
-            for name in names
-            if not cached_hub_file(self._repo, name)
-        }
-
-    def expected_bytes(self, downloads: dict[str, int | None]) -> float:
-        """Of a model that isn't here yet; 0 if unknown. A quant is about half of its source."""
-        here = cached_hub_file(str(self._repo), _WEIGHTS) if self._converted else None
-        whole = here.stat().st_size if here else sum(filter(None, downloads.values()))
-        return whole / 2 if self._converted else whole
+        found = {}
+        for name in (name for name in names if not cached_hub_file(str(self._repo), name)):
+            size = hub_file_size(self._repo, name)
+            room = {cache_dir(): _CONVERSION_ROOM * (size or 0) * self._converted}
+            found[f"{self._repo}/{name}"] = Download(size, room | {hub_folder(): size or 0})
+        return found
 
     def fetch(self, find_quantizer: Callable[[], Path]) -> Model:
         if model := self.on_disk():

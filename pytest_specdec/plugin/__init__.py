@@ -4,8 +4,10 @@ from typing import Any
 
 import pytest
 
+from pytest_specdec.campaigns import CAMPAIGNS
 from pytest_specdec.plugin import options
 from pytest_specdec.plugin.fixtures import (  # noqa: F401  (pytest finds them here)
+    WithoutBenchmark,
     cell,
     comparison,
     gate_verdict,
@@ -21,8 +23,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    for name, meaning in options.MARKERS.items():
-        config.addinivalue_line("markers", f"{name}: specdec: {meaning}")
+    for campaign in CAMPAIGNS.values():
+        config.addinivalue_line("markers", f"{campaign.name}: specdec: {campaign.meaning}")
+    if not config.pluginmanager.has_plugin("benchmark"):
+        config.pluginmanager.register(WithoutBenchmark())
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -39,4 +43,4 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         if definitions and definitions[-1].func.__module__ == cell.__module__:
             from pytest_specdec.plugin.runner import Runner
 
-            Runner.of(metafunc.config).parametrize(metafunc, campaigns[0])
+            Runner.of(metafunc.config).parametrize(metafunc, campaigns)

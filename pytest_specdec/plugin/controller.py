@@ -9,9 +9,11 @@ from typing import Any
 import pytest
 
 from pytest_specdec.errors import SpecdecError
+from pytest_specdec.plugin import xdist_private
 from pytest_specdec.plugin.owner import Owner
 from pytest_specdec.plugin.scheduler import GroupScheduling
 from pytest_specdec.plugin.settings import options_from, suite_from
+from pytest_specdec.shell import inert
 
 _FILE_CALLS = ("read", "write", "append", "names", "remove")
 
@@ -26,31 +28,32 @@ class Controller:
         try:
             self._suite, self._options = suite_from(config), options_from(config)
         except SpecdecError as error:
-            raise pytest.UsageError(str(error)) from error
+            raise pytest.UsageError(inert(str(error))) from error
         self._config = config
         self._owner = Owner(config, self._suite, self._options)
         config.pluginmanager.register(self._owner)
         self._workers_on: Counter[str] = Counter()
         self._places: dict[Any, tuple[str, int]] = {}
+        self._groups: dict[str, str] = {}
+        self._measuring: dict[Any, bool] = {}
+        self._scheduler: GroupScheduling | None = None
         self._one_at_a_time = threading.Lock()
 
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
-        self._workers_on = Counter(map(_host, specs))
+        self._workers_on.update(map(_host, specs))
         if not (self._config.getoption("rsyncdir", None) or self._config.getini("rsyncdirs")):
-            # Without rsync, xdist refuses to send a remote worker any argument that is a path.
-            patch = pytest.MonkeyPatch()
-            patch.setattr("xdist.workermanage.make_reltoroot", lambda _, args: args)
-            self._config.add_cleanup(patch.undo)
+            xdist_private.send_paths_as_they_are(self._config)
 
-    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> GroupScheduling:
-        return GroupScheduling(config, log, self._suite)
+    def pytest_xdist_make_scheduler(self) -> GroupScheduling:
+        self._scheduler = GroupScheduling(self._workers_on.total(), self._groups)
+        return self._scheduler
 
     def pytest_configure_node(self, node: Any) -> None:
         host = _host(node.gateway.spec)
         index = next(i for i in count() if (host, i) not in self._places.values())
         self._places[node] = host, index
         channel = node.gateway.newchannel()
-        channel.setcallback(partial(self._answer, channel))
+        channel.setcallback(partial(self._answer, node, channel))
         share = {
             "session": self._options.session,
             "worker": index,
@@ -58,7 +61,7 @@ class Controller:
         }
         node.workerinput["specdec"] = {"channel": channel, "options": share}
 
-    def _answer(self, channel: Any, request: tuple[Any, ...]) -> None:
+    def _answer(self, node: Any, channel: Any, request: tuple[Any, ...]) -> None:
         """Runs in the thread that receives from that worker."""
         call, *arguments = request
         answer = None
@@ -70,6 +73,10 @@ class Controller:
                     getattr(self._owner.screen, call)(*arguments)
                 elif call == "fatal":
                     self._owner.fatal(*arguments)
+                elif call == "groups":
+                    self._groups.update(*arguments)
+                elif call == "measuring":
+                    self._measuring[node] = arguments[0]
                 else:
                     self._owner.open()
         except SpecdecError as error:
@@ -80,28 +87,29 @@ class Controller:
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         self._places.pop(node, None)
         if error and not node.gateway.spec.popen:
-            self._go_on_if_unreachable()
+            xdist_private.survive_next_replacement(self._config, self._go_on_without)
 
-    def _go_on_if_unreachable(self) -> None:
-        """xdist replaces a lost worker, and aborts the run when its host doesn't answer."""
-        distributor: Any = self._config.pluginmanager.get_plugin("dsession")
+    def _go_on_without(self, problem: Exception) -> bool:
+        self._owner.screen.say(f"specdec: going on without that worker ({problem})")
+        if not self._places:
+            self._owner.fatal("Every worker was lost. Run again to resume.")
+        return bool(self._places)
 
-        def replace_or_not(node: Any) -> None:
-            del distributor._clone_node
-            try:
-                distributor._clone_node(node)
-            except Exception as problem:  # execnet's errors share no base class
-                self._owner.screen.say(f"specdec: going on without that worker ({problem})")
-                if not self._places:
-                    self._owner.fatal("Every worker was lost. Run again to resume.")
-                    distributor.shouldstop = "every worker was lost"
-
-        distributor._clone_node = replace_or_not
-
-    def pytest_handlecrashitem(self, report: pytest.TestReport) -> None:
-        """The scheduler gives the group to another worker, which resumes it."""
-        report.outcome = "rerun"  # type: ignore[assignment]
+    def pytest_handlecrashitem(self, crashitem: str, report: Any, sched: GroupScheduling) -> None:
+        """A lost measurement is resumed by another worker. Any other crash stays a failure."""
+        if self._measuring.pop(report.node, False):
+            report.outcome = "rerun"
+            sched.mark_test_pending(crashitem)
+        else:
+            sched.schedule()
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        return ("resumed", "R", "RESUMED") if report.when == "???" else None  # type: ignore[comparison-overlap]
+    def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
+        return ("resumed", "R", "RESUMED") if report.outcome == "rerun" else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        if self._scheduler and self._scheduler.collections_differ:
+            self._owner.fatal("The workers collected different tests. Give each the same files.")
+        elif self._scheduler and self._scheduler.has_pending and exitstatus == pytest.ExitCode.OK:
+            self._owner.fatal("Workers were lost before every test had run. Run again.", True)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from pytest_specdec.analysis.gate_rule import GateCell
     from pytest_specdec.analysis.result import CellResult
     from pytest_specdec.measure.pool import ServerPool
     from pytest_specdec.plugin.runner import Runner
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from pytest_specdec.suite import Cell
 
 _FIGURES = ("speedup", "speedup_ci", "alpha", "tokens_per_round", "alpha_be", "alpha_be_cost")
+_FIGURES_TOO = ("time_saved", "time_saved_ci", "lossless")
 _GATE_FIGURES = ("verdict", "cause", "change", "change_ci")
 
 
@@ -25,10 +27,11 @@ def _runner(request: pytest.FixtureRequest) -> Runner:
     return Runner.of(request.config)
 
 
-def _properties(source: object, names: tuple[str, ...]) -> dict[str, Any]:
+def _properties(source: CellResult | GateCell, names: tuple[str, ...]) -> list[tuple[str, Any]]:
     """As plain JSON, which xdist needs."""
-    values = {name: getattr(source, name) for name in names}
-    return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items() if v is not None}
+    values = ((name, getattr(source, name)) for name in names)
+    known = [(k, list(v) if isinstance(v, tuple) else v) for k, v in values if v is not None]
+    return [*known, *(("finding", str(finding)) for finding in source.findings)]
 
 
 @pytest.fixture
@@ -44,7 +47,7 @@ def cell(request: pytest.FixtureRequest) -> Cell:
 @pytest.fixture(scope="session")
 def server_pool(request: pytest.FixtureRequest) -> Iterator[ServerPool]:
     """Owns every llama-server of the session."""
-    pool = _runner(request).session.bench.pool
+    pool = _runner(request).session.rig.pool
     yield pool
     pool.close()
 
@@ -54,8 +57,8 @@ def measurement(request: pytest.FixtureRequest, cell: Cell, server_pool: ServerP
     """The cell's figures, measured once for all of its tests."""
     result = _runner(request).result(cell)
     request.node.user_properties += _properties(
-        result, ("id", "status", "tok_per_s", *_FIGURES, "lossless")
-    ).items()
+        result, ("id", "status", "tok_per_s", *_FIGURES, *_FIGURES_TOO)
+    )
     if result.status == "absent":
         pytest.skip(f"absent: {result.reason}")
     return result
@@ -79,7 +82,7 @@ def gate_verdict(
     runner = _runner(request)
     runner.result(cell)
     verdict = runner.session.verdict(cell)
-    request.node.user_properties += _properties(verdict, ("id", *_GATE_FIGURES)).items()
+    request.node.user_properties += _properties(verdict, ("id", *_GATE_FIGURES))
     return GateVerdict(**vars(verdict), strict=runner.strict)
 
 
@@ -92,12 +95,23 @@ def specdec_clock(request: pytest.FixtureRequest, cell: Cell) -> list[float]:
         return elapsed[0]
 
     group = f"{cell.campaign} {cell.setup.name}, time for a token"
-    request.node.add_marker(pytest.mark.benchmark(timer=server_timings, group=group))
+    if request.config.pluginmanager.has_plugin("benchmark"):
+        request.node.add_marker(pytest.mark.benchmark(timer=server_timings, group=group))
     return elapsed
 
 
+class WithoutBenchmark:
+    """Under -p no:benchmark there are no rows to make."""
+
+    @pytest.fixture
+    def benchmark(self) -> None:
+        return None
+
+
 @pytest.fixture
-def specdec_benchmark(specdec_clock: list[float], benchmark: Any) -> Callable[[CellResult], None]:
+def specdec_benchmark(
+    specdec_clock: list[float], benchmark: Any
+) -> Iterator[Callable[[CellResult], None]]:
     """Call it with a measurement for a pytest-benchmark row: a round is one prompt."""
 
     def record(result: CellResult) -> None:
@@ -106,9 +120,10 @@ def specdec_benchmark(specdec_clock: list[float], benchmark: Any) -> Callable[[C
         def one_token() -> None:
             specdec_clock[0] += next(samples)
 
-        benchmark.extra_info |= {
-            name: getattr(result, name) for name in (*_FIGURES, "lossless", "predicted")
-        }
+        names = (*_FIGURES, *_FIGURES_TOO, "predicted")
+        benchmark.extra_info |= {name: getattr(result, name) for name in names}
         benchmark.pedantic(one_token, rounds=len(result.seconds_per_token))
 
-    return record
+    yield record if benchmark else lambda _: None
+    if benchmark and not benchmark.stats:
+        benchmark.skipped = True  # a failed cell has no row, and that needs no warning

@@ -1,5 +1,7 @@
 """A worker's line to the controller. Records go there at once, so a lost worker loses none."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pytest_specdec.errors import StoreError
@@ -29,8 +31,20 @@ class Link:
         self._call("open")
         return self
 
-    def fatal(self, message: str) -> None:
-        self._call("fatal", message)
+    def tell_groups(self, groups: dict[str, str]) -> None:
+        self._call("groups", groups)
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """A worker that is lost in here has lost a measurement, and no test is to blame."""
+        self._call("measuring", True)
+        try:
+            yield
+        finally:
+            self._call("measuring", False)
+
+    def fatal(self, message: str, is_crash: bool = False) -> None:
+        self._call("fatal", message, is_crash)
 
     def say(self, text: str) -> None:
         self._call("say", text)

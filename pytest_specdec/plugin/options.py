@@ -1,16 +1,12 @@
 """The command-line options, each also an ini key."""
 
+import re
 from pathlib import Path
 
 import pytest
 
-MARKERS = {
-    "final": "speedup, losslessness and break-even of each cell",
-    "curves": "acceptance by draft position",
-    "ksweep": "break-even at each draft length",
-    "regression": "the gate between two builds",
-    "workload": "synthetic and look-alike prompts, concurrent users, long inputs",
-}
+from pytest_specdec.campaigns import CAMPAIGNS
+
 _VALUES = {
     "suite": (
         "NAME_OR_PATH",
@@ -54,12 +50,29 @@ def place(config: pytest.Config, name: str, may_be_a_name: bool = False) -> str 
 
 
 def campaigns_of(node: pytest.Item) -> list[str]:
-    return [mark.name for mark in node.iter_markers() if mark.name in MARKERS]
+    marked = {mark.name for mark in node.iter_markers()}
+    return [name for name in CAMPAIGNS if name in marked]
+
+
+def campaigns_asked_for(config: pytest.Config) -> set[str]:
+    """Those that -m names. One that it only rules out doesn't count."""
+    expression = re.sub(r"\bnot\s+(\w+|\([^()]*\))", "", config.option.markexpr or "")
+    return set(re.findall(r"\w+", expression)) & CAMPAIGNS.keys()
 
 
 def controls_workers(config: pytest.Config) -> bool:
-    """xdist's controller collects nothing, so it has to go by the command line."""
+    """xdist's controller collects nothing, so it has to go by the options and the folders."""
     if not config.pluginmanager.has_plugin("dsession"):
         return False
-    named = any(config.getoption(f"specdec_{name}") for name in (*_VALUES, *_SWITCHES))
-    return named or any("bench_cases" in Path(arg).absolute().parts for arg in config.args)
+    places = [config.invocation_params.dir / arg.partition("::")[0] for arg in config.args]
+    return any(value(config, name) for name in (*_VALUES, *_SWITCHES)) or any(
+        "bench_cases" in place.parts or (place / "bench_cases").is_dir() for place in places
+    )
+
+
+def log_verbosity(config: pytest.Config) -> int:
+    """Live logging shows our lines itself, and turns -v on."""
+    live = config.pluginmanager.has_plugin("logging") and (
+        config.getoption("log_cli_level") or config.getini("log_cli")
+    )
+    return 0 if live else config.get_verbosity()

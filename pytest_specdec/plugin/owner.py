@@ -1,14 +1,16 @@
 """The one process that holds the results folder, and reports at the end."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import pytest
 
-from pytest_specdec.errors import SpecdecError
+from pytest_specdec.errors import InternalError, SpecdecError, explained
 from pytest_specdec.jobs.options import Options
 from pytest_specdec.jobs.publish import conclude_run
-from pytest_specdec.measure.progress import Terminal
+from pytest_specdec.measure.progress import Terminal, logged_to
+from pytest_specdec.plugin.options import log_verbosity
+from pytest_specdec.shell import inert
 from pytest_specdec.store import LocalFiles
 from pytest_specdec.suite import Suite
 
@@ -20,6 +22,7 @@ class Owner:
         self._held = ExitStack()
         self._report: str | None = None
         self._error: str | None = None
+        self._status = pytest.ExitCode.USAGE_ERROR
         self.screen = Terminal()
         config.add_cleanup(self._held.close)
 
@@ -30,18 +33,24 @@ class Owner:
             self._files = files
         return self._files
 
-    def fatal(self, message: str) -> None:
+    def measuring(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def fatal(self, message: str, is_crash: bool = False) -> None:
+        if self._error is None and is_crash:
+            self._status = pytest.ExitCode.INTERNAL_ERROR
         self._error = self._error or message
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self.screen.status("")
         try:
-            if self._files:
-                self._report = conclude_run(self._suite, self._options)[1]
+            with logged_to(self.screen, log_verbosity(session.config)), explained():
+                if self._files:
+                    self._report = conclude_run(self._suite, self._options)[1]
         except SpecdecError as error:
-            self.fatal(str(error))
+            self.fatal(str(error), isinstance(error, InternalError))
         if self._error:
-            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+            session.exitstatus = self._status
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
@@ -49,4 +58,4 @@ class Owner:
             terminalreporter.write_sep("=", "specdec")
             terminalreporter.write_line(self._report)
         if self._error:
-            terminalreporter.write_line(f"ERROR: {self._error}", red=True)
+            terminalreporter.write_line(f"ERROR: {inert(self._error)}", red=True)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
-from pytest_specdec.errors import SpecdecError, disk_trouble_explained
+from pytest_specdec.campaigns import DEFAULT_CAMPAIGN
+from pytest_specdec.errors import InternalError, SpecdecError, explained
 from pytest_specdec.plugin import options
 from pytest_specdec.plugin.settings import options_from, suite_from
+from pytest_specdec.shell import inert
 from pytest_specdec.suite import Cell, cells_of
 
 if TYPE_CHECKING:
@@ -27,14 +29,16 @@ class Runner:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._worker_input: dict[str, Any] | None = getattr(config, "workerinput", None)
-        self._cells: dict[str, dict[str, Cell]] = {}
+        self._cells: dict[str, list[Cell]] = {}
+        self._by_parameter: dict[tuple[str, str], Cell] = {}
         self._selected: list[Cell] = []
         self._session: Session | None = None
         self._owner: Owner | Link | None = None
         self._error: SpecdecError | None = None
         self.strict = bool(options.value(config, "strict"))
         try:
-            self._suite, self._options = suite_from(config), options_from(config)
+            with explained():
+                self._suite, self._options = suite_from(config), options_from(config)
         except SpecdecError as error:
             self._error = error
 
@@ -46,21 +50,23 @@ class Runner:
         assert isinstance(runner, cls)
         return runner
 
-    def parametrize(self, metafunc: pytest.Metafunc, campaign: str) -> None:
-        if campaign not in self._cells:
-            cells = [] if self._error else cells_of(self._suite, campaign)
-            self._cells[campaign] = {cell.id: cell for cell in cells}
-        compares = "comparison" in metafunc.fixturenames
-        ids = [
-            i for i, cell in self._cells[campaign].items() if not (compares and cell.is_baseline)
-        ]
-        metafunc.parametrize("cell", ids, indirect=True)
+    def parametrize(self, metafunc: pytest.Metafunc, campaigns: list[str]) -> None:
+        """A test of several campaigns runs for the cells of each, and its ids say which."""
+        compares, names = "comparison" in metafunc.fixturenames, []
+        for campaign in campaigns:
+            if campaign not in self._cells:
+                self._cells[campaign] = [] if self._error else cells_of(self._suite, campaign)
+            for cell in self._cells[campaign]:
+                names += [f"{campaign}-" * (len(campaigns) > 1) + cell.id]
+                self._by_parameter[" ".join(campaigns), names[-1]] = cell
+                if compares and cell.is_baseline:
+                    names.pop()
+        metafunc.parametrize("cell", names, indirect=True)
 
     def _find(self, item: pytest.Item) -> Cell | None:
-        campaigns = options.campaigns_of(item)
         name = getattr(getattr(item, "callspec", None), "params", {}).get("cell")
-        known = self._cells.get(campaigns[0], {}) if campaigns else {}
-        return known.get(name) if isinstance(name, str) else None
+        campaigns = " ".join(options.campaigns_of(item))
+        return self._by_parameter.get((campaigns, name)) if isinstance(name, str) else None
 
     def cell_of(self, item: pytest.Item) -> Cell:
         cell = self._find(item)
@@ -69,36 +75,52 @@ class Runner:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        """Without -m only `final` runs, unless nothing of it was collected."""
+        """Unless -m names a campaign only `final` runs, or whatever was collected without it."""
         if self._error and "specdec" not in (self._worker_input or {}):
-            raise pytest.UsageError(str(self._error))
+            _stop(self._error)
         if self._error:
             self._connect().fatal(str(self._error))
         cells = {item: cell for item in items if (cell := self._find(item))}
-        if not self._config.option.markexpr and any(c.campaign == "final" for c in cells.values()):
-            others = [item for item, cell in cells.items() if cell.campaign != "final"]
+        wanted = options.campaigns_asked_for(self._config) or {DEFAULT_CAMPAIGN}
+        if any(cell.campaign in wanted for cell in cells.values()):
+            others = [item for item, cell in cells.items() if cell.campaign not in wanted]
             self._config.hook.pytest_deselected(items=others)
-            cells = {item: cell for item, cell in cells.items() if cell.campaign == "final"}
+            cells = {item: cell for item, cell in cells.items() if cell.campaign in wanted}
             items[:] = [item for item in items if item in cells or not self._find(item)]
         measuring = (c for i, c in cells.items() if "server_pool" in getattr(i, "fixturenames", ()))
         self._selected = list(dict.fromkeys(measuring))
+        if "specdec" in (self._worker_input or {}):
+            from pytest_specdec.plugin.link import Link
+
+            link = self._connect()
+            assert isinstance(link, Link)
+            link.tell_groups({item.nodeid: cell.baseline.id for item, cell in cells.items()})
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         idle = self._config.option.collectonly or self._config.option.setupplan
         if self._selected and self._worker_input is None and not idle and not session.testsfailed:
             try:
-                with disk_trouble_explained():
+                with explained():
                     self._prepare()
             except SpecdecError as error:
-                raise pytest.UsageError(str(error)) from error
+                _stop(error)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> None:
-        """Here and not in the fixture, so that it is a failure and not an error."""
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
+        """Here and not in the fixture, so that a failed cell is a failure and not an error."""
         result = getattr(item, "funcargs", {}).get("measurement") if self._find(item) else None
-        if result and result.status == "failed":
-            pytest.fail(f"{result.id} failed: {result.reason}", pytrace=False)
+        if not (result and (result.status == "failed" or result.faults)):
+            return (yield)
+        from pytest_specdec.plugin.verdicts import fail
+
+        told = [f"failed: {result.reason}"] * (result.status == "failed")
+        told += [f"has a finding, {fault}" for fault in result.faults if fault.kind != "incomplete"]
+        if result.status == "failed":
+            item.runtest = lambda: None  # type: ignore[method-assign]  # it has no figures to test
+        with suppress(pytest.xfail.Exception, pytest.skip.Exception):
+            yield
+        fail("\n".join(f"{result.id} {text}" for text in told))
 
     @property
     def session(self) -> Session:
@@ -119,23 +141,22 @@ class Runner:
         elif self._owner is None:
             from pytest_specdec.plugin.link import Link
 
+            if "specdec" not in (self._worker_input or {}):
+                advice = "With -n, keep the tests in bench_cases or give --specdec-suite."
+                pytest.fail(advice, pytrace=False)
             self._owner = Link((self._worker_input or {})["specdec"]["channel"])
         return self._owner
 
     def _prepare(self) -> Session:
+        from pytest_specdec.jobs.job import Job
         from pytest_specdec.jobs.session import Session
-        from pytest_specdec.jobs.workbench import Workbench
         from pytest_specdec.store import Store
 
-        settings = self._options
-        if self._worker_input is not None:
-            if "specdec" not in self._worker_input:
-                advice = "With -n, keep the tests in bench_cases or give --specdec-suite."
-                pytest.fail(advice, pytrace=False)
-            settings = replace(settings, **self._worker_input["specdec"]["options"])
-        owner = self._connect()
-        bench = Workbench(self._suite, settings, Store(owner.open()), owner.screen)
-        session = Session(bench, self._selected)
+        owner, share = self._connect(), (self._worker_input or {}).get("specdec", {})
+        settings = replace(self._options, **share.get("options", {}))
+        session = Session(
+            Job(self._suite, settings, Store(owner.open()), owner.screen), self._selected
+        )
         session.prepare()
         self._session = session
         return session
@@ -143,14 +164,24 @@ class Runner:
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         """Shows progress past pytest's capture. An error that stops everything is told once."""
+        from pytest_specdec.measure.progress import logged_to
+
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         if self._error is None:
+            owner = self._connect()
             try:
                 uncaptured = capture.global_and_fixture_disabled() if capture else nullcontext()
-                with uncaptured, disk_trouble_explained():
+                logged = logged_to(owner.screen, options.log_verbosity(self._config))
+                with uncaptured, owner.measuring(), logged, explained():
                     yield
                 return
             except SpecdecError as error:
                 self._error = error
-                self._connect().fatal(str(error))
+                owner.fatal(str(error), isinstance(error, InternalError))
         pytest.skip("specdec stopped: see the error below")
+
+
+def _stop(error: SpecdecError) -> NoReturn:
+    if isinstance(error, InternalError):
+        pytest.exit(inert(str(error)), pytest.ExitCode.INTERNAL_ERROR)
+    raise pytest.UsageError(inert(str(error))) from error

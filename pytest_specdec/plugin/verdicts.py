@@ -9,12 +9,17 @@ from pytest_specdec.analysis.gate_rule import GateCell
 from pytest_specdec.analysis.result import CellResult
 from pytest_specdec.report.gate_report import gate_sentence
 from pytest_specdec.report.sentences import case_sentence, pays_sentence, repeat_commands
+from pytest_specdec.shell import inert
+
+
+def fail(reason: str) -> NoReturn:
+    pytest.fail(inert(reason), pytrace=False)
 
 
 def _inconclusive(reason: str, strict: bool) -> NoReturn:
     if strict:
-        pytest.fail(f"{reason} (--specdec-strict)", pytrace=False)
-    pytest.xfail(reason)
+        fail(f"{reason} (--specdec-strict)")
+    pytest.xfail(inert(reason))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +32,10 @@ class Comparison(CellResult):
         if self.sampled:
             pytest.skip(f"losslessness is unknown: {found.reason}")
         if found.verdict == "lossy":
-            pytest.fail(
+            fail(
                 f"{self.id} is lossy: {found.reason}.\n"
                 f"Worst case: {case_sentence(found.cases[0])}.\n"
-                f"To repeat it, from the results folder:\n{repeat_commands(self)}",
-                pytrace=False,
+                f"To repeat it, from the results folder:\n{repeat_commands(self)}"
             )
         if found.verdict == "unknown":
             _inconclusive(f"{self.id}: losslessness is unknown: {found.reason}", self.strict)
@@ -39,11 +43,11 @@ class Comparison(CellResult):
     def assert_break_even(self) -> None:
         """Without thresholds, a drafter that doesn't pay is an answer and never a failure."""
         if missed := [check.text for check in self.checks if check.outcome == "fail"]:
-            pytest.fail(f"{self.id}: {'; '.join(missed)}", pytrace=False)
+            fail(f"{self.id}: {'; '.join(missed)}")
         if unclear := [check.text for check in self.checks if check.outcome == "inconclusive"]:
             _inconclusive(f"{self.id} is inconclusive: {'; '.join(unclear)}", self.strict)
         if not self.checks and self.pays != "pass":
-            pytest.xfail(pays_sentence(self))
+            _inconclusive(pays_sentence(self), strict=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +55,7 @@ class GateVerdict(GateCell):
     strict: bool
 
     def assert_no_regression(self) -> None:
-        if self.verdict == "regressed":
-            pytest.fail(gate_sentence(self), pytrace=False)
+        if self.verdict in ("regressed", "incomplete"):
+            fail(gate_sentence(self))
         if self.verdict == "inconclusive":
             _inconclusive(gate_sentence(self), self.strict)

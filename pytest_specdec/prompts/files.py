@@ -31,7 +31,7 @@ def read_prompt_file(path: Path, name: str | None = None) -> PromptFile:
     for index, (place, row) in enumerate(rows):
         try:
             prompt = _prompt(row, f"{name}-{index:05d}", name)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise PromptError(f"{path}, {place}: {error}.") from error
         if any(text.startswith(PLACEHOLDER) for text in (prompt.text, *prompt.later_turns)):
             placeholders += 1
@@ -83,6 +83,9 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[str, Any]]:
             raise PromptError(
                 f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend that line."
             ) from error
+        except (RecursionError, ValueError) as error:
+            problem = "it is nested too deeply, or has a number of thousands of digits"
+            raise PromptError(f"{path}, line {line}: {problem}. Mend that line.") from error
         if isinstance(value, dict) and isinstance(value.get("prompts"), list):
             value = value["prompts"]
         if isinstance(value, list):
@@ -164,7 +167,9 @@ def _prompt(row: Any, default_id: str, benchmark: str) -> Prompt:
         id=_text(str(fields.get("id", fields.get("question_id", default_id)))).strip(),
         messages=tuple(messages),
         later_turns=tuple(later_turns),
-        domain=str(fields.get("domain", fields.get("category", ""))).strip().lower() or "general",
+        domain=_text(
+            str(fields.get("domain", fields.get("category", ""))).strip() or "general"
+        ).lower(),
         benchmark=benchmark,
     )
 

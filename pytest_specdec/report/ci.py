@@ -1,6 +1,7 @@
 """The gate and the speedups, for CI systems."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +10,34 @@ from pytest_specdec.analysis.summary import GateResult, Summary
 from pytest_specdec.report.formats import as_markdown, markdown_text
 from pytest_specdec.report.gate_report import (
     drift_sentence,
-    gate_notes,
+    gate_lines,
     gate_sentence,
     gate_table,
     headline,
 )
-from pytest_specdec.report.sentences import cell_sentence
+from pytest_specdec.report.sentences import cell_sentence, finding_sentences
 from pytest_specdec.report.study_tables import overview
 from pytest_specdec.report.table import estimate
+from pytest_specdec.shell import inert
 
 _MARKER = "<!-- pytest-specdec -->"  # lets a workflow find its earlier comment
 _COMMENT_LIMIT = 60_000  # GitHub's is 65,536 characters
 
 
-def comment(gate: GateResult) -> str:
-    flagged = [cell for cell in gate.cells if cell.verdict != "unchanged" or cell.notes]
-    flagged.sort(key=lambda cell: cell.verdict != "regressed")
-    lines = [gate_sentence(cell) for cell in flagged] + gate_notes(gate)
+def comment(gate: GateResult | None, others: Sequence[CellResult] = ()) -> str:
+    """`others` are the cells of other campaigns."""
+    lines, tables = finding_sentences(list(others)), []
+    if gate:
+        lines = [*gate_lines(gate), *lines]
+        tables.append(gate_table(gate).without("old tok/s", "new tok/s", "launches"))
+    if others:
+        lines += [cell_sentence(cell) for cell in others if not cell.is_baseline]
+        tables.append(overview("", list(others)))
+    title = headline(gate) if gate else others[0].entry.suite
     parts = [
-        f"{_MARKER}\n### Speculative decoding: {markdown_text(headline(gate))}",
-        "\n".join(f"- {markdown_text(line)}" for line in lines),
-        as_markdown(gate_table(gate).without("old tok/s", "new tok/s", "launches")),
+        f"{_MARKER}\n### Speculative decoding: {markdown_text(title)}",
+        "\n".join(f"- {markdown_text(line)}" for line in dict.fromkeys(lines)),
+        *map(as_markdown, tables),
     ]
     text = "\n\n".join(filter(None, parts))
     if len(text) > _COMMENT_LIMIT:
@@ -40,23 +48,31 @@ def comment(gate: GateResult) -> str:
 def tell_github(summary: Summary, cells: list[CellResult], gated: bool) -> list[str]:
     """Adds to the job's summary, and returns the annotations to print."""
     gate = summary.gate if gated else None
-    others = [cell for cell in cells if cell.entry.campaign != "regression"]
-    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
-        parts = [comment(gate)] if gate else []
-        parts += [as_markdown(overview("", others))] if others else []
-        with Path(path).open("a", encoding="utf-8") as file:
-            file.write("\n".join(parts) + "\n")
+    others, problems = [cell for cell in cells if not cell.entry.gate], []
+    if (path := os.environ.get("GITHUB_STEP_SUMMARY")) and (gate or others):
+        try:
+            with Path(path).open("a", encoding="utf-8") as file:
+                file.write(comment(gate, others) + "\n")
+        except OSError as error:
+            problems.append(
+                f"Warning: GITHUB_STEP_SUMMARY can't be written ({error.strerror}). "
+                "Its text is in ci/comment.md."
+            )
     if os.environ.get("GITHUB_ACTIONS") != "true":
-        return []
+        return problems
     alerts = [
         ("error", cell_sentence(c)) for c in others if c.status == "failed" or c.lossless == "lossy"
     ]
+    alerts += [
+        ("error" if f.fails else "warning", f"{c.id}, {f}") for c in others for f in c.findings
+    ]
     if gate:
-        levels = {"regressed": "error", "inconclusive": "warning"}
+        levels = {"regressed": "error", "incomplete": "error", "inconclusive": "warning"}
         alerts += [(levels[c.verdict], gate_sentence(c)) for c in gate.cells if c.verdict in levels]
         alerts += [("warning", drift_sentence(drift)) for drift in gate.drift]
     escapes = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
-    return [f"::{level} title=specdec::{text.translate(escapes)}" for level, text in alerts]
+    lines = [f"::{level} title=specdec::{inert(text).translate(escapes)}" for level, text in alerts]
+    return problems + lines
 
 
 def _series(summary: Summary) -> list[tuple[str, str, float, Any]]:

@@ -15,6 +15,7 @@ _FROM_ENTRY_TOO = ("ctx", "experiment", "concurrency", "input_length", "precisio
 _FROM_RESULT = (
     "status",
     "reason",
+    "findings",
     "k_effective",
     "predicted",
     "probes",
@@ -32,6 +33,7 @@ def cell_document(cell: CellResult) -> dict[str, Any]:
     return {
         **{key: whole["entry"][key] for key in (*_FROM_ENTRY, *_FROM_ENTRY_TOO)},
         **{key: whole[key] for key in _FROM_RESULT},
+        "vary": cell.entry.flags,
         "date": cell.config.date if cell.config else None,
         **{field.name: whole[field.name] for field in fields(Figures)},
         "lossless": cell.lossless,

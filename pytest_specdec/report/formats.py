@@ -8,6 +8,7 @@ from typing import Any
 from tabulate import tabulate
 
 from pytest_specdec.report.table import Estimate, Table
+from pytest_specdec.shell import inert, printable
 
 WIDTH = 100
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -17,11 +18,6 @@ _LATEX |= {"α": r"$\alpha$", "β": r"$\beta$", "τ": r"$\tau$", "×": r"$\times
 _LATEX |= {"±": r"$\pm$", "†": r"$\dagger$", "*": "{*}"}
 # An underscore inside a word, and a bracket that opens no link, are plain text already.
 _MARKDOWN = re.compile(r"[\\`*|~$#]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])")
-
-
-def printable(text: str) -> str:
-    """Control characters as escapes, so that model output can't move the cursor."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def markdown_text(text: str) -> str:
@@ -97,4 +93,4 @@ def as_terminal(table: Table) -> str:
     for row in rows:
         row[0] = "\n".join(row[0][start : start + room] for start in range(0, len(row[0]), room))
     alignment = ["right" if column.format else "left" for column in table.columns]
-    return tabulate(rows, table.headers, disable_numparse=True, colalign=alignment)
+    return inert(tabulate(rows, table.headers, disable_numparse=True, colalign=alignment))

@@ -13,14 +13,14 @@ _CAUSES = {
     "decode": "plain decoding got slower",
     "prefill": "the first token takes longer",
     "output": "the output changed by more than rounding explains",
-    "broken": "it no longer runs",
+    "broken": "it no longer runs as it did",
 }
 _SPECULATION_DEFAULTS = ("k", "p-min", "least draft", "n-gram lookup", "n-gram draft")
 
 
 def headline(gate: GateResult) -> str:
     counts: Counter[str] = Counter(cell.verdict for cell in gate.cells)
-    order = ("regressed", "inconclusive", "improved", "unchanged")
+    order = ("regressed", "incomplete", "inconclusive", "improved", "unchanged")
     old, new = (
         config.build if config else "a build that didn't run" for config in (gate.old, gate.new)
     )
@@ -36,6 +36,8 @@ def gate_sentence(cell: GateCell) -> str:
     if cell.cause in ("acceptance", "round-cost") and cell.round_time_change is not None:
         per_round, round_time = cell.tokens_per_round_change, cell.round_time_change
         parts.append(f"Tokens per round {per_round:+.1%}, round time {round_time:+.1%}.")
+    if cell.old_alpha and cell.new_alpha and abs(cell.new_alpha - cell.old_alpha) >= 0.01:
+        parts.append(f"α went from {cell.old_alpha:.2f} to {cell.new_alpha:.2f}.")
     if cell.cause == "prefill" or (
         cell.verdict == "inconclusive" and (cell.ttft_change or 0) > 0.05
     ):
@@ -44,7 +46,15 @@ def gate_sentence(cell: GateCell) -> str:
         parts.append(f"It would take about {cell.more_prompts} more prompts.")
     elif cell.verdict == "inconclusive" and cell.launches == 1:
         parts.append("One launch gives no interval.")
-    return " ".join([*parts, *cell.notes])
+    findings = (str(finding) for finding in cell.findings if finding.message not in cell.notes)
+    return " ".join([*parts, *cell.notes, *(f"Finding, {text}" for text in findings)])
+
+
+def gate_lines(gate: GateResult) -> list[str]:
+    """What needs saying besides the table, the worst first."""
+    flagged = [c for c in gate.cells if c.verdict != "unchanged" or c.notes or c.findings]
+    flagged.sort(key=lambda cell: cell.verdict != "regressed")
+    return [*map(gate_sentence, flagged), *gate_notes(gate)]
 
 
 def drift_sentence(drift: Drift) -> str:
@@ -89,6 +99,8 @@ def gate_table(gate: GateResult) -> Table:
             ("launches", "d", lambda c: c.launches),
             ("tokens per round", "+.1%", lambda c: c.tokens_per_round_change),
             ("round time", "+.1%", lambda c: c.round_time_change),
+            ("old α", ".2f", lambda c: c.old_alpha),
+            ("new α", ".2f", lambda c: c.new_alpha),
             ("TTFT", "+.1%", lambda c: c.ttft_change),
             ("old tok/s", ".1f", lambda c: c.old_tok_per_s),
             ("new tok/s", ".1f", lambda c: c.new_tok_per_s),

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import jinja2
 
-from pytest_specdec.report.formats import printable
 from pytest_specdec.report.page import Page
 from pytest_specdec.report.sentences import repeat_commands
+from pytest_specdec.shell import printable
 
 
 def as_html(page: Page) -> str:

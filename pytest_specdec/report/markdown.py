@@ -29,6 +29,7 @@ def _blocks(page: Page) -> Iterator[str]:
         yield markdown_code(
             "\n".join(f"# {name}\n{line}" for name, line in answer.commands.items())
         )
+    yield from (f"> **Finding:** {markdown_text(text)}" for text in page.findings)
     yield from (f"> **Warning:** {markdown_text(text)}" for text in page.warnings)
     yield from (f"> {markdown_text(text)}" for text in page.notes)
     if page.verdicts:

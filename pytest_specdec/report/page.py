@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from pytest_specdec.analysis.result import CellResult
 from pytest_specdec.analysis.summary import Summary
+from pytest_specdec.report.advice import Answer, answers
 from pytest_specdec.report.gate_report import gate_notes, gate_sentence, gate_table, headline
 from pytest_specdec.report.plots import Plot, plots
 from pytest_specdec.report.provenance import exclusions, provenance
-from pytest_specdec.report.sentences import Answer, answers, cell_sentence
+from pytest_specdec.report.sentences import cell_sentence, finding_sentences
 from pytest_specdec.report.study_tables import main_campaign, study_tables
 from pytest_specdec.report.table import Table
 from pytest_specdec.report.warnings import notes_for, warnings_for
@@ -20,6 +21,7 @@ class Page:
     gate_headline: str | None
     gate_lines: list[str]
     answers: list[Answer]
+    findings: list[str]
     warnings: list[str]
     notes: list[str]
     verdicts: list[str]
@@ -42,6 +44,7 @@ class Page:
             gate_headline=headline(gate) if gate else None,
             gate_lines=[*map(gate_sentence, gate.cells), *gate_notes(gate)] if gate else [],
             answers=answers(summary),
+            findings=finding_sentences(summary.cells),
             warnings=warnings_for(summary.cells),
             notes=notes_for(summary.cells),
             verdicts=[

@@ -77,9 +77,7 @@ def plots(summary: Summary) -> list[Plot]:
                 "break_even_vs_k",
                 "Break-even acceptance against k, with 95% intervals: OLS where there is one "
                 "(filled), else the cost model (hollow). Above the dashed line is unreachable.",
-                _grouped(
-                    sweeps.values(), lambda cells: cells[0].entry.baseline_id[: -len("-solo")]
-                ),
+                _grouped(sweeps.values(), lambda cells: cells[0].entry.target_label),
                 _break_even_against_k,
                 ("draft length k", "α_be"),
             ),
@@ -101,7 +99,7 @@ def plots(summary: Summary) -> list[Plot]:
             *_panels(
                 "input_length",
                 "Speedup by input length, with 95% intervals.",
-                _grouped(lengths, lambda cell: cell.id.rpartition("-len")[0]),
+                _grouped(lengths, lambda cell: cell.entry.label()),
                 _speedup_against_length,
                 ("input tokens", "speedup"),
             ),
@@ -117,8 +115,7 @@ def _grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]
 
 
 def _sweep_name(cell: CellResult) -> str:
-    before, _, after = cell.id.rpartition(f"-k{cell.entry.k}")
-    return before + after
+    return cell.entry.label(with_k=False)
 
 
 def _k_label(cell: CellResult) -> str:
@@ -215,7 +212,7 @@ def _break_even_against_k(axes: Axes, sweeps: list[list[CellResult]]) -> None:
             axes.errorbar(
                 *points[-1], error, color=color, marker=marker, mfc=color if ols else "w", capsize=3
             )
-        label = _sweep_name(cells[0]).removeprefix(cells[0].entry.baseline_id.removesuffix("solo"))
+        label = cells[0].entry.drafter_label(with_k=False)
         axes.plot(*zip(*points, strict=True), color=color, label=label)
     for k, (low, high) in _M2_PRO.items():
         label = "Apple M2 Pro (published)" if k == 2 else ""

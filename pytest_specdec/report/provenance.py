@@ -41,18 +41,23 @@ def provenance(summary: Summary) -> Table:
         if config := cell.config:
             machine = config.hardware
             device = ", ".join(machine.gpus) or "no GPU"
-            decoding = ", ".join(f"{key} {value}" for key, value in config.decoding.items())
+            ran = config.decoding | config.overrides | {"ctx": cell.entry.ctx}
+            threads = ran.pop("threads", machine.threads)
+            decoding = ", ".join(
+                f"{key} {value}" for key, value in ran.items() if value is not None
+            )
             facts += [
                 ("build", f"{config.build} ({config.build_id})"),
                 ("date", config.date[:10]),
                 (
                     "hardware",
-                    f"{machine.system}, {machine.cpu}, {machine.threads} threads, {device}",
+                    f"{machine.system}, {machine.cpu}, {threads} threads, {device}",
                 ),
                 ("system_info", cell.system_info),
                 ("decoding", decoding),
                 ("prompts", f"{config.prompt_count} (digest {config.prompts_digest})"),
             ]
+            facts += [("environment", f"{name}={v}") for name, v in config.environment.items()]
             if config.extra_args:
                 facts.append((f"extra arguments, {cell.id}", command_line(config.extra_args)))
     facts.sort(key=lambda fact: fact[0])

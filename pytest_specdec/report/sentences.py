@@ -1,47 +1,74 @@
-"""Verdicts in plain words."""
-
-from dataclasses import dataclass
+"""Verdicts in plain words. None claims more than its interval."""
 
 from pytest_specdec.analysis.figures import Figures
+from pytest_specdec.analysis.findings import is_ngram
 from pytest_specdec.analysis.lossless import Case
 from pytest_specdec.analysis.result import CellResult
-from pytest_specdec.analysis.summary import Summary
-from pytest_specdec.analysis.thresholds import against
-from pytest_specdec.report.study_tables import ALL, main_campaign, with_domains
-from pytest_specdec.report.table import estimate
-from pytest_specdec.shell import command_line
+from pytest_specdec.engine import engine_module
 from pytest_specdec.store import Store
 
 MISMATCH_BELOW = 0.05  # alpha
 WORST_CASE = "worst-case.json"
 
 
+def time_words(figures: Figures) -> str:
+    saved, interval = figures.time_saved or 0, figures.time_saved_ci
+    if interval is None:
+        return (
+            f"takes {abs(saved):.0%} {'less' if saved > 0 else 'more'} time, with no interval yet"
+        )
+    low, high = interval
+    if low >= 0:
+        return f"saves {saved:.0%} of the time [{low:.0%}, {high:.0%}]"
+    if high < 0:
+        return f"takes {-saved:.0%} more time [{-high:.0%}, {-low:.0%}]"
+    return f"takes between {high:.0%} less and {-low:.0%} more time"
+
+
 def pays_sentence(cell: CellResult) -> str:
     verb = {"pass": "pays", "fail": "doesn't pay here", "inconclusive": "shows no clear gain"}
-    speedup = f"{'predicted ' * cell.predicted}speedup {estimate(cell.speedup, cell.speedup_ci)}"
-    return f"{cell.id} {verb[cell.pays]}: {speedup}. {_why(cell)}"
+    who = "by prediction it" if cell.predicted else "it"
+    return f"{cell.id} {verb[cell.pays]}: {who} {time_words(cell)}. {why_sentence(cell)}"
 
 
-def _why(cell: CellResult) -> str:
-    alpha, needed = cell.alpha, cell.alpha_be_cost
-    if alpha is None or needed is None:
+def why_sentence(cell: CellResult) -> str:
+    alpha, looks_up = cell.alpha_pooled, is_ngram(cell.entry.kind)
+    if alpha is None and looks_up:
         return "It found nothing to draft in these prompts."
-    if alpha < MISMATCH_BELOW and not str(cell.entry.kind).startswith("ngram"):
+    if alpha is None:
+        return "It ran, and its threshold let no draft through. Lower p-min."
+    if alpha < MISMATCH_BELOW and not looks_up:
         return (
-            f"α is {alpha:.3f} against an α_be of {needed:.2f}: the drafter is probably "
-            "mismatched with this target, or badly converted."
+            f"α is {alpha:.3f}: the drafter is probably mismatched with this target, or badly "
+            "converted."
         )
     cost = (cell.round_ms or 0) * (cell.baseline_tok_per_s or 0) / 1000
-    trade = f"A round costs {cost:.2f} plain tokens and yields {cell.tokens_per_round:.2f}"
-    if needed > 1:
-        return f"{trade}. α is {alpha:.2f}, and no α would do (α_be {needed:.2f})."
-    return f"{trade}. α is {alpha:.2f}, and it breaks even at α_be {needed:.2f}."
+    trade = f"A round costs {cost:.2f} plain tokens and yields {cell.tokens_per_round:.2f}."
+    return f"{trade} α is {alpha:.2f}, and {break_even_words(cell)}."
+
+
+def break_even_words(figures: Figures) -> str:
+    """Only acceptances from 0 to 1 exist, so an interval's ends beyond those aren't given."""
+    low, high = figures.alpha_be_cost_ci or (-1, 2)
+    if low > 1:
+        return "no α would do"
+    if high <= 0:
+        return "drafting costs so little that any α would do"
+    if low <= 0 and high > 1:
+        return "this run is too short to tell the α at which it breaks even"
+    if low <= 0:
+        return f"it breaks even at {high:.2f} or less"
+    if high > 1:
+        return f"it needs at least {low:.2f} to break even, if it can at all"
+    return f"it breaks even at {figures.alpha_be_cost:.2f} [{low:.2f}, {high:.2f}]"
 
 
 def cell_sentence(cell: CellResult) -> str:
     if cell.status != "ok":
-        verb = "is absent" if cell.status == "absent" else "failed"
-        return f"{cell.id} {verb}: {str(cell.reason).rstrip('.')}" + "." * (
+        verb = (
+            "is absent:" if cell.status == "absent" else "is" if cell.is_incomplete else "failed:"
+        )
+        return f"{cell.id} {verb} {str(cell.reason).rstrip('.')}" + "." * (
             "\n" not in str(cell.reason)
         )
     parts = [pays_sentence(cell)]
@@ -55,6 +82,12 @@ def cell_sentence(cell: CellResult) -> str:
     if cell.entry.reused and cell.config:
         parts.append(f"Reused from {cell.config.date[:10]}.")
     return " ".join(parts)
+
+
+def finding_sentences(cells: list[CellResult]) -> list[str]:
+    """Those that fail a test come first. Campaigns can share a run, which is told once."""
+    found = [(not f.fails, f"{cell.id}, {f}") for cell in cells for f in cell.findings]
+    return list(dict.fromkeys(text for _, text in sorted(found, key=lambda item: item[0])))
 
 
 def case_sentence(case: Case) -> str:
@@ -74,49 +107,4 @@ def repeat_commands(cell: CellResult) -> str:
     """Starts the cell's server and sends the request with the worst divergence."""
     assert cell.config and cell.entry.run
     body = Store.path_beside(cell.entry.run, WORST_CASE)
-    request = ["curl", "-s", "--retry", "60", "--retry-connrefused", "-d", f"@{body}"]
-    server = command_line([*cell.config.command, "--port", "8080"])
-    return f"{server} &\n{command_line([*request, 'http://127.0.0.1:8080/completion'])}"
-
-
-@dataclass(frozen=True)
-class Pick:
-    domain: str
-    cell: CellResult | None  # None is no drafter
-    text: str
-
-
-@dataclass(frozen=True)
-class Answer:
-    """The best drafter for one target file."""
-
-    target: str
-    picks: list[Pick]
-    commands: dict[str, str]
-
-
-def answers(summary: Summary) -> list[Answer]:
-    cells = summary.of(main_campaign(summary))
-    found = []
-    for baseline in (cell for cell in cells if cell.is_baseline):
-        own = [c for c in cells if c.entry.baseline_id == baseline.id and not c.is_baseline]
-        sound = [cell for cell in own if cell.lossless != "lossy"]
-        picks = [_pick(domain, sound, bool(own)) for domain, _ in with_domains(baseline)]
-        chosen = [pick.cell or baseline for pick in picks]
-        commands = {cell.id: command_line(cell.config.command) for cell in chosen if cell.config}
-        found.append(Answer(baseline.id.removesuffix("-solo"), picks, commands))
-    return found
-
-
-def _pick(domain: str, cells: list[CellResult], any_ran: bool) -> Pick:
-    def figures(cell: CellResult) -> Figures:
-        return cell if domain == ALL else cell.by_domain.get(domain, Figures())
-
-    if not cells:
-        return Pick(domain, None, "every drafter was lossy" if any_ran else "no drafter ran")
-    paying = [cell for cell in cells if against(figures(cell).speedup_ci, 1) == "pass"]
-    best = max(paying or cells, key=lambda cell: figures(cell).speedup or 0)
-    speedup = estimate(figures(best).speedup, figures(best).speedup_ci)
-    if paying:
-        return Pick(domain, best, f"speedup {speedup}")
-    return Pick(domain, None, f"none clearly pays; the nearest is {best.id} at {speedup}")
+    return engine_module(cell.config.engine).how_to_repeat(cell.config, f"@{body}")

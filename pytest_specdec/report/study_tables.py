@@ -2,14 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pytest_specdec.analysis.figures import Figures
 from pytest_specdec.analysis.result import CellResult
 from pytest_specdec.analysis.summary import Summary
+from pytest_specdec.campaigns import showing
 from pytest_specdec.report.table import Estimate, Table, table
 
-STUDY = ("final", "curves", "ksweep")
+STUDY = tuple(showing("overview"))
 ALL = "all"
 Columns = list[tuple[str, str, Callable[[CellResult], Any]]]
 CELL: Columns = [("cell", "", lambda c: c.id)]
@@ -62,6 +64,18 @@ def _by_domain(
     return [(f"{d} {header}", spec, within(d)) for d in domains if len(domains) > 1]
 
 
+def status_word(cell: CellResult) -> str:
+    return "incomplete" if cell.is_incomplete else cell.status
+
+
+def _varied(cells: list[CellResult]) -> Columns:
+    def value(flag: str) -> Callable[[CellResult], Any]:
+        return lambda cell: cell.entry.flags.get(flag)
+
+    flags = dict.fromkeys(flag for cell in cells for flag in cell.entry.flags)
+    return [(flag, "", value(flag)) for flag in flags]
+
+
 def overview(campaign: str, cells: list[CellResult]) -> Table:
     columns: Columns = [
         *CELL,
@@ -71,7 +85,7 @@ def overview(campaign: str, cells: list[CellResult]) -> Table:
         ("wall", ".2f", lambda c: c.wall_speedup),
         ("α", ".3f", lambda c: c.alpha),
         ("tok/round", ".2f", lambda c: c.tokens_per_round),
-        ("output", "", lambda c: c.lossless if c.status == "ok" else c.status),
+        ("output", "", lambda c: c.lossless if c.status == "ok" else status_word(c)),
     ]
     return table(
         f"overview_{campaign}",
@@ -85,7 +99,7 @@ def overview(campaign: str, cells: list[CellResult]) -> Table:
 def break_even_overview(campaign: str, cells: list[CellResult]) -> Table:
     columns: Columns = [
         *CELL,
-        ("α", ".3f", lambda c: c.alpha),
+        ("α, pooled", ".3f", lambda c: c.alpha_pooled),
         ("α_be, cost model", ".2f", cost_of),
         ("α_be, OLS", ".2f", ols_of),
         ("R²", ".2f", lambda c: c.r2),
@@ -120,6 +134,7 @@ def _configurations(cells: list[CellResult]) -> Table:
         ("draft quant", "", lambda c: c.entry.draft_quant),
         ("p-min", "g", lambda c: c.entry.p_min),
         ("k", "d", lambda c: c.k_effective or c.entry.k),
+        *_varied(cells),
         ("ctx", "d", lambda c: c.entry.ctx),
         ("n", "d", lambda c: c.n),
         ("status", "", lambda c: c.status),
@@ -144,6 +159,7 @@ def _acceptance(cells: list[CellResult]) -> Table:
 def _speedup(cells: list[CellResult]) -> Table:
     columns: Columns = [
         *CELL,
+        *_varied(cells),
         ("tok/s", ".1f", lambda c: c.tok_per_s),
         ("speedup", ".2f", speedup_of),
         *_by_domain(cells, "speedup", ".2f", speedup_of),
@@ -167,7 +183,7 @@ _RATES: Columns = [
 
 def _quantization(cells: list[CellResult]) -> Table:
     def drafter(cell: CellResult) -> str:
-        return cell.id.removeprefix(cell.entry.baseline_id.removesuffix("solo"))
+        return cell.entry.drafter_label()
 
     columns: Columns = [
         ("target", "", lambda c: c.entry.target),
@@ -196,7 +212,7 @@ def _draft_quant(cells: list[CellResult]) -> Table:
 
 def _p_min(cells: list[CellResult]) -> Table:
     def family(cell: CellResult) -> tuple[object, ...]:
-        return cell.entry.baseline_id, cell.entry.drafter, cell.entry.draft_quant, cell.entry.k
+        return cell.entry.baseline_id, replace(cell.entry, p_min=None).drafter_label()
 
     sizes = Counter(map(family, cells))
     varied = [cell for cell in cells if sizes[family(cell)] > 1]
@@ -226,6 +242,7 @@ def _break_even(cells: list[CellResult]) -> Table:
             ("n", "d", lambda r: r[2].n),
             ("baseline tok/s", ".1f", lambda r: r[2].baseline_tok_per_s),
             ("α", ".3f", lambda r: r[2].alpha),
+            ("α, pooled", ".3f", lambda r: r[2].alpha_pooled),
             ("α_be, cost model", ".3f", lambda r: cost_of(r[2])),
             ("α_be, OLS", ".3f", lambda r: ols_of(r[2])),
             ("β", ".1f", lambda r: r[2].beta),

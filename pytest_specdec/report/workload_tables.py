@@ -36,7 +36,7 @@ def _synthetic(cells: list[CellResult]) -> Table:
     return table(
         "synthetic",
         "Synthetic prompts against real ones",
-        [(cell.id.removesuffix("-synthetic"), gap) for cell in cells for gap in cell.synthetic],
+        [(cell.entry.label(), gap) for cell in cells for gap in cell.synthetic],
         [
             ("cell", "", lambda r: r[0]),
             ("kind", "", lambda r: r[1].kind),
@@ -75,7 +75,7 @@ def _diversity(cells: list[CellResult]) -> Table:
 
 def _subsets(cells: list[CellResult]) -> Table:
     rows = [
-        (cell.id.removesuffix("-diversity"), name, selection.similarity[name], figures)
+        (cell.entry.label(), name, selection.similarity[name], figures)
         for cell in cells
         if (selection := cell.entry.selection) and cell.subsets
         for name, figures in {"whole": cell, **cell.subsets}.items()

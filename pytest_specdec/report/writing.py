@@ -1,7 +1,10 @@
 """Write everything that is derived from the records."""
 
+import re
+
 from pytest_specdec.analysis.result import CellResult
 from pytest_specdec.analysis.summary import Summary
+from pytest_specdec.engine import engine_module
 from pytest_specdec.report import ci
 from pytest_specdec.report.documents import gate_document, summary_document
 from pytest_specdec.report.formats import as_csv, as_latex, as_markdown
@@ -13,6 +16,7 @@ from pytest_specdec.report.sentences import WORST_CASE
 from pytest_specdec.store import Store
 from pytest_specdec.store.folder import plain
 
+_DERIVED = re.compile(r"(tables|figures)/\w+\.\w+")
 _TABLE_FORMATS = {"csv": as_csv, "md": as_markdown, "tex": as_latex}
 
 
@@ -22,12 +26,12 @@ def write_reports(summary: Summary, store: Store) -> None:
     store.save_json("model-hashes.json", {file.name: file.sha256 for file in model_files(summary)})
     store.save_json("ci/github-action-benchmark.json", ci.github_action_benchmark(summary))
     store.save_json("ci/bencher.json", ci.bencher(summary))
+    others = [cell for cell in summary.cells if not cell.entry.gate]
+    store.files.write("ci/comment.md", ci.comment(summary.gate, others).encode())
     if summary.gate:
         store.save_json("gate.json", gate_document(summary.gate))
-        store.files.write("ci/comment.md", ci.comment(summary.gate).encode())
     else:
         store.files.remove("gate.json")
-        store.files.remove("ci/comment.md")
     for cell, figures in zip(summary.cells, document["cells"], strict=True):
         if cell.entry.run and cell.config:
             store.save_beside(cell.entry.run, "metrics.json", figures)
@@ -45,7 +49,8 @@ def write_reports(summary: Summary, store: Store) -> None:
 def _replace_derived(store: Store, derived: dict[str, bytes]) -> None:
     """Our earlier tables and figures go when they no longer apply. A user's own files stay."""
     listing = ".derived"
-    for name in set(store.files.read(listing).decode().split()) - derived.keys():
+    earlier = store.files.read(listing).decode(errors="replace").split()
+    for name in {name for name in earlier if _DERIVED.fullmatch(name)} - derived.keys():
         store.files.remove(name)
     store.files.write(listing, "\n".join(derived).encode())
     for name, data in derived.items():
@@ -55,11 +60,7 @@ def _replace_derived(store: Store, derived: dict[str, bytes]) -> None:
 def _write_worst_case(cell: CellResult, store: Store) -> None:
     if cell.config and cell.losslessness and cell.losslessness.cases:
         position = cell.losslessness.cases[0].divergence.position
-        request = {
-            "prompt": cell.repeat_ids[: len(cell.repeat_ids) - position],
-            "n_predict": cell.config.decoding["max_tokens"],
-            "temperature": 0,
-            "cache_prompt": False,
-            "return_tokens": True,
-        }
+        request = engine_module(cell.config.engine).greedy_request(
+            cell.repeat_ids[: len(cell.repeat_ids) - position], cell.config.decoding["max_tokens"]
+        )
         store.save_beside(str(cell.entry.run), WORST_CASE, request)

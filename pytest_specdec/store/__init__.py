@@ -2,5 +2,6 @@
 
 from pytest_specdec.store.files import Files, LocalFiles
 from pytest_specdec.store.folder import FORMAT, Store
+from pytest_specdec.store.index import Index
 
-__all__ = ["FORMAT", "Files", "LocalFiles", "Store"]
+__all__ = ["FORMAT", "Files", "Index", "LocalFiles", "Store"]

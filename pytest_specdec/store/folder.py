@@ -1,4 +1,4 @@
-"""Runs, which only grow, and the index of cells that points at them."""
+"""Documents, and runs, which only grow."""
 
 import json
 import re
@@ -8,34 +8,15 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from pytest_specdec.cache import digest
 from pytest_specdec.errors import StoreError
-from pytest_specdec.records import (
-    Audit,
-    Calibration,
-    Entry,
-    Failure,
-    Launch,
-    Record,
-    Run,
-    RunConfig,
-)
+from pytest_specdec.records import Run, RunConfig, RunKey
+from pytest_specdec.records.runs import LINE_FILES, Line
 from pytest_specdec.shell import slug
+from pytest_specdec.store import format1
 from pytest_specdec.store.files import Files
 
 FORMAT = 1
 _T = TypeVar("_T")
-_Line = Record | Failure | Audit | Calibration | Launch
-# The type of a line -> its file, and its list in a Run.
-_LINES: dict[type, tuple[str, str]] = {
-    Record: ("results.jsonl", "records"),
-    Failure: ("errors.jsonl", "failures"),
-    Audit: ("audits.jsonl", "audits"),
-    Calibration: ("calibrations.jsonl", "calibrations"),
-    Launch: ("launches.jsonl", "launches"),
-}
-
-
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -66,7 +47,7 @@ class Store:
                     f"to {FORMAT}. Upgrade pytest-specdec, or use another folder."
                 )
             value: _T = _adapter(kind).validate_python(document)
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             return None
         return value
 
@@ -92,9 +73,14 @@ class Store:
             self.files.append(f"runs/{run.name}/{name}", b"")
         return run
 
-    def latest_run(self, key: str) -> Run | None:
-        runs = self._numbered(key)
+    def latest_run(self, key: RunKey) -> Run | None:
+        runs = self._numbered(key.digest) or self._numbered(format1.run_digest(key))
         return self.run(runs[max(runs)]) if runs else None
+
+    def run_with_key(self, name: str | None, key: RunKey) -> Run | None:
+        config = self.config(name)
+        fits = config and config.key in (key.digest, format1.run_digest(key))
+        return self.run(name) if fits else None
 
     def _numbered(self, key: str) -> dict[int, str]:
         matches = (re.fullmatch(rf".*-{key}-(\d+)", name) for name in self.files.names("runs"))
@@ -108,15 +94,23 @@ class Store:
         if name is None or config is None:
             return None
         run = Run(name=name, config=config)
-        for kind, (file, field) in _LINES.items():
+        for kind, (file, field) in LINE_FILES.items():
             lines: list[Any]
             lines, torn = self.read_lines(f"runs/{name}/{file}", kind)
             getattr(run, field).extend(lines)
-            run.damaged_lines += torn
+            if torn:
+                run.damaged[file] = torn
         return run
 
-    def add(self, run: Run, line: _Line) -> None:
-        file, field = _LINES[type(line)]
+    def needed_run(self, name: str | None) -> Run | None:
+        """A run that the index points at, so that it must be there."""
+        run = self.run(name)
+        if name and run is None:
+            raise damaged(self.path_beside(name, "config.json"))
+        return run
+
+    def add(self, run: Run, line: Line) -> None:
+        file, field = LINE_FILES[type(line)]
         self.append_line(f"runs/{run.name}/{file}", line)
         getattr(run, field).append(line)
 
@@ -131,16 +125,9 @@ class Store:
     def path_beside(run: str, name: str) -> str:
         return f"runs/{run}/{name}"
 
-    def save_entry(self, entry: Entry) -> None:
-        self.save(_entry_name(entry), entry)
 
-    def remove_entry(self, entry: Entry) -> None:
-        self.files.remove(_entry_name(entry))
-
-    def entries(self) -> list[Entry]:
-        found = (self.load(f"cells/{name}", Entry) for name in self.files.names("cells"))
-        return sorted(filter(None, found), key=lambda entry: (entry.order, entry.side))
-
-
-def _entry_name(entry: Entry) -> str:
-    return f"cells/{entry.campaign}-{slug(entry.id)}-{digest([entry.id, entry.side])[:6]}.json"
+def damaged(name: str) -> StoreError:
+    return StoreError(
+        f"{name} in the results folder is missing or damaged, so no verdict can be given. "
+        "Restore the file, or run its campaign again."
+    )

@@ -1,6 +1,7 @@
 """Suite file -> validated settings -> cells."""
 
-from pytest_specdec.suite.cells import CAMPAIGNS, Cell, cells_of
+from pytest_specdec.suite.campaigns import CAMPAIGNS, cells_of
+from pytest_specdec.suite.cells import Cell
 from pytest_specdec.suite.loading import load_suite, parse_suite
 from pytest_specdec.suite.schema import Suite
 

@@ -1,19 +1,26 @@
 """The drafter kinds, and what follows from each."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Kind:
     name: str
-    spec_type: str  # llama-server's --spec-type
+    spec_type: str  # its other spelling, which servers take
     needs_model: bool = False
     token_by_token: bool = False  # so that one k can be replayed from another
     remembers: bool = False  # its drafts depend on earlier requests
 
     @property
+    def members(self) -> list["Kind"]:
+        """Of a chain; or itself."""
+        return [_single(name) for name in self.name.split(",")]
+
+    @property
     def is_ngram(self) -> bool:
-        return self.spec_type.startswith("ngram-") and "," not in self.spec_type
+        """It looks text up and runs no model, so it may find nothing to draft."""
+        return all(name.startswith("ngram-") for name in self.spec_type.split(","))
 
 
 KNOWN_KINDS = (
@@ -28,12 +35,32 @@ KNOWN_KINDS = (
     Kind("ngram-mod", "ngram-mod", remembers=True),
     Kind("ngram-cache", "ngram-cache", remembers=True),
 )
+_HEADS = ("dflash", "dspark", "eagle", "lilicorr")  # families of trained drafters
 
 
 def kind_named(name: str) -> Kind:
-    """A name that isn't ours is passed to the server as a --spec-type of its own."""
+    """One kind, or a chain with commas. A name that isn't ours goes to the server as it is."""
+    return chain_of(_single(part.strip()) for part in name.split(",") if part.strip())
+
+
+def chain_of(kinds: Iterable[Kind]) -> Kind:
+    """A chain is a set: order and repeats mean nothing."""
+    members = sorted(
+        {m for kind in kinds for m in kind.members}, key=lambda m: (m.is_ngram, m.name)
+    )
+    if len(members) == 1:
+        return members[0]
+    return Kind(
+        ",".join(member.name for member in members),
+        ",".join(member.spec_type for member in members),
+        needs_model=any(member.needs_model for member in members),
+        remembers=any(member.remembers for member in members),
+    )
+
+
+def _single(name: str) -> Kind:
     spelled = name.lower().replace("_", "-").replace("eagle-3", "eagle3")
     for kind in KNOWN_KINDS:
         if spelled in (kind.name, kind.spec_type):
             return kind
-    return Kind(name, name)
+    return Kind(name, name, needs_model=any(head in spelled for head in _HEADS))

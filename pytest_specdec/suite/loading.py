@@ -1,6 +1,7 @@
 """Find and read a suite file."""
 
 import csv
+import reprlib
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.resources import FIXTURES
-from pytest_specdec.suite.cells import CAMPAIGNS, cells_of
+from pytest_specdec.resources import BENCH_CASES, FIXTURES
+from pytest_specdec.suite.campaigns import all_cells
 from pytest_specdec.suite.schema import Suite
 
 OWN_SUITE = "specdec.toml"
@@ -19,8 +20,15 @@ def shipped_suites() -> list[str]:
     return sorted(path.stem for path in FIXTURES.glob("*.toml"))
 
 
+def project_folder(folder: Path) -> Path:
+    """From inside bench_cases/, the project is the folder that holds it."""
+    inside = (place for place in (folder, *folder.parents) if place.name == BENCH_CASES.name)
+    return next((place.parent for place in inside), folder)
+
+
 def suite_or_default(name_or_path: str | None, *folders: Path) -> Suite:
     """Without a name: the first specdec.toml in `folders`, else the shipped default."""
+    folders = (*folders, *map(project_folder, folders))
     own = (str(folder / OWN_SUITE) for folder in folders if (folder / OWN_SUITE).is_file())
     return load_suite(name_or_path or next(own, "default"))
 
@@ -37,7 +45,9 @@ def load_suite(name_or_path: str) -> Suite:
         ) from error
     except UnicodeDecodeError as error:
         raise SuiteError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError as error:
+        raise SuiteError(f"{path} nests its brackets too deeply. Check that they close.") from error
+    except ValueError as error:
         raise SuiteError(
             f"{path} is not valid TOML: {error}. Text goes in quotes, and a path with "
             "backslashes in 'single quotes'."
@@ -50,8 +60,7 @@ def load_suite(name_or_path: str) -> Suite:
 def parse_suite(data: dict[str, Any], folder: Path, source: str) -> Suite:
     try:
         suite = Suite.model_validate(data).located_in(folder)
-        for campaign in CAMPAIGNS:
-            cells_of(suite, campaign)
+        all_cells(suite)
     except ValidationError as error:
         raise SuiteError(f"{source}: {_describe(error)}") from error
     except SuiteError as error:
@@ -72,7 +81,7 @@ def _describe(error: ValidationError) -> str:
         elif problem["type"] == "too_short":
             message = "give at least one value"
         elif problem["type"] != "value_error":
-            message += f", not {problem['input']!r}"
+            message += f", not {reprlib.repr(problem['input'])}"
         lines.append(f"{place[1:]}: {message}" if place else message)
     return "\n  ".join(lines)
 

@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -16,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from pytest_specdec.records.runs import DEFAULT_ENGINE
+from pytest_specdec.shell import split_words
 from pytest_specdec.suite.kinds import kind_named
 
 SERVER_DEFAULT = "server"
@@ -30,10 +31,31 @@ def _as_tuple(value: Any) -> Any:
 
 def _as_words(value: Any) -> Any:
     if isinstance(value, str):
-        return shlex.split(value)
+        return split_words(value)
     words = [str(word) for word in _as_tuple(value)]
     # "-fa on" as one item is two words; a value with spaces never starts with a dash.
-    return [part for w in words for part in (shlex.split(w) if w.startswith("-") else [w])]
+    return [part for w in words for part in (split_words(w) if w.startswith("-") else [w])]
+
+
+def _as_chain(value: Any) -> Any:
+    is_list = isinstance(value, list) and all(isinstance(name, str) for name in value)
+    return ",".join(value) if is_list else value
+
+
+def _as_values(table: Any) -> Any:
+    """A switch varies between true, which gives the flag alone, and false, which leaves it out."""
+    if not isinstance(table, dict):
+        return table
+    for flag, values in table.items():
+        if not re.fullmatch(r"--?[A-Za-z][\w.-]*", flag):
+            raise ValueError(f'{flag!r} is not a flag. Write it as the server does: "-ctk"')
+        _keep_on_loopback((flag,))
+        if not all(isinstance(value, str | int | float) for value in _as_tuple(values)):
+            raise ValueError(f"the values of {flag} are text, numbers, or true and false")
+    return {
+        flag: [str(v).lower() if isinstance(v, bool) else str(v) for v in _as_tuple(values)]
+        for flag, values in table.items()
+    }
 
 
 def _keep_on_loopback(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -81,6 +103,7 @@ Some = Annotated[tuple[_T, ...], BeforeValidator(_as_tuple), Field(min_length=1)
 Args = Annotated[tuple[str, ...], BeforeValidator(_as_words), AfterValidator(_keep_on_loopback)]
 K = Annotated[int | Literal["server"], BeforeValidator(_check_k)]
 PMin = Annotated[float | Literal["server"], BeforeValidator(_check_p_min)]
+Vary = Annotated[dict[str, Some[str]], BeforeValidator(_as_values)]
 Name = Annotated[str, AfterValidator(_check_name)]
 Quant = Annotated[str, Field(pattern=r"^[\w.+-]+$")]
 Count = Annotated[int, Field(gt=0, strict=True)]
@@ -142,13 +165,17 @@ class Measure(Table):
 
 class Drafter(Table):
     name: Name
-    kind: Annotated[str, Field(pattern=r"^\w[\w,.-]*$")] = "draft-model"
+    kind: Annotated[str, Field(pattern=r"^\w[\w,. -]*$"), BeforeValidator(_as_chain)] = (
+        "draft-model"
+    )
     model: str | None = None
     quants: Many[Quant] = ()
     k: Some[K] = (3,)
     p_min: Some[PMin] = (0.0,)
     lookup: Count | None = None
+    ngram_k: K | None = None
     args: Args = ()
+    vary: Vary = {}
     target_quants: Many[Quant] = ()
     absent: str | None = None
     min_speedup: Positive | None = None
@@ -158,12 +185,14 @@ class Drafter(Table):
     @model_validator(mode="after")
     def _fits_its_kind(self) -> Self:
         kind = kind_named(self.kind)
-        if kind.spec_type == "none":
+        if any(member.spec_type == "none" for member in kind.members):
             raise ValueError("the baseline is measured anyway: remove this drafter")
         if kind.needs_model and not (self.model or self.absent):
             raise ValueError(f"a drafter of kind {kind.name} needs a `model`")
         if kind.is_ngram and (self.model or self.p_min not in ((0,), (SERVER_DEFAULT,))):
             raise ValueError(f"{kind.name} takes neither `model` nor `p_min`: remove it")
+        if self.ngram_k and (kind.is_ngram or not any(m.is_ngram for m in kind.members)):
+            raise ValueError("`ngram_k` is for a chain of a model and an n-gram kind: use `k`")
         if self.quants and not (self.model or self.absent):
             raise ValueError("`quants` needs a `model`")
         _check_quants(self.model, self.quants)
@@ -178,6 +207,7 @@ class Target(Table):
     ctx_by_quant: dict[Quant, Tokens] = {}
     raw: bool = False
     args: Args = ()
+    vary: Vary = {}
     drafter: Many[Drafter] = ()
 
     @model_validator(mode="after")
@@ -243,6 +273,7 @@ class Gate(Table):
 class Suite(Table):
     name: Name
     note: str | None = None
+    engine: str = DEFAULT_ENGINE
     server: str | None = None
     args: Args = ()
     data_dir: str | None = None

@@ -1,0 +1,93 @@
+"""A cell's result, and the parts that it is made of besides its figures."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pytest_specdec.analysis.batch_model import BestK
+from pytest_specdec.analysis.figures import Figures
+from pytest_specdec.analysis.lossless import Losslessness
+from pytest_specdec.analysis.resources import Telemetry
+from pytest_specdec.analysis.thresholds import Check, Outcome, against
+from pytest_specdec.analysis.workloads import Gap, Serving
+from pytest_specdec.records import Entry, Finding, RunConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standing:
+    """Which cell it is, and whether it has figures."""
+
+    entry: Entry
+    status: Literal["ok", "absent", "failed"]
+    reason: str | None = None
+    findings: list[Finding] = field(default_factory=list)
+    config: RunConfig | None = None
+    system_info: str = ""
+    excluded: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return self.entry.id
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.entry.drafter is None
+
+    @property
+    def is_incomplete(self) -> bool:
+        return any(finding.kind == "incomplete" for finding in self.findings)
+
+    @property
+    def faults(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.fails]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Basis:
+    """What the figures rest on."""
+
+    k_effective: int | None = None
+    predicted: bool = False
+    probes: int = 0
+    seconds_per_token: list[float] = field(default_factory=list)
+    prompt_tokens: float | None = None
+    tokens_saved: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    losslessness: Losslessness | None = None
+    repeat_ids: list[int] = field(default_factory=list)  # the ids before the worst divergence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workloads:
+    synthetic: list[Gap] = field(default_factory=list)
+    subsets: dict[str, Figures] = field(default_factory=dict)
+    serving: Serving | None = None
+    modelled: list[BestK] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellResult(Workloads, Output, Basis, Standing, Figures):
+    by_domain: dict[str, Figures] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+    telemetry: Telemetry = field(default_factory=Telemetry)
+
+    @property
+    def lossless(self) -> str | None:
+        if self.losslessness:
+            return self.losslessness.verdict
+        return None if self.is_baseline else "unknown"
+
+    @property
+    def precision_reached(self) -> float | None:
+        return self.speedup_ci[1] / self.speedup - 1 if self.speedup and self.speedup_ci else None
+
+    @property
+    def pays(self) -> Outcome:
+        """By the time saved. A mean of rates gives one fast reply too much weight."""
+        return against(self.wall_speedup_ci, 1)
+
+    @property
+    def sampled(self) -> bool:
+        return self.config is not None and self.config.decoding["temperature"] > 0

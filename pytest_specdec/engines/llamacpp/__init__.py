@@ -1,0 +1,46 @@
+"""llama.cpp's llama-server: its builds, flags, routes, log and quirks.
+
+A suite is read through `meaning_of` while tests are collected, so the rest is imported on use.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_specdec.engines.llamacpp.arguments import meaning_of
+from pytest_specdec.engines.llamacpp.repeat import greedy_request, how_to_repeat, without_pins
+
+if TYPE_CHECKING:
+    from pytest_specdec.engine import Engine, Place
+    from pytest_specdec.suite import Suite
+
+__all__ = [
+    "builds_between",
+    "greedy_request",
+    "how_to_repeat",
+    "kind_of_model",
+    "meaning_of",
+    "open_engine",
+    "without_pins",
+]
+
+
+def open_engine(server: str | None, suite: Suite, place: Place) -> Engine:
+    from pytest_specdec.engines.llamacpp.engine import LlamaCpp
+
+    return LlamaCpp(server, suite, place)
+
+
+def kind_of_model(model: str, folder: Path) -> str:
+    from pytest_specdec.models.compatibility import kind_of_file
+    from pytest_specdec.models.source import ModelSource
+    from pytest_specdec.suite.cells import ModelRef
+
+    return kind_of_file(ModelSource(ModelRef(model, None), folder, None).fetch(Path).header)
+
+
+def builds_between(good: str, bad: str) -> list[str]:
+    from pytest_specdec.engines.llamacpp.locate import numbered_builds
+
+    return numbered_builds(good, bad)

@@ -1,0 +1,164 @@
+"""A build, with one suite's models: what it can run, and how."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+
+from pytest_specdec.cache import file_sha256
+from pytest_specdec.engine import Diagnosis, Download, Identity, Launcher, Place, Weights
+from pytest_specdec.engines.llamacpp import examination, settings
+from pytest_specdec.engines.llamacpp.arguments import Arguments
+from pytest_specdec.engines.llamacpp.build import Build, child_environment
+from pytest_specdec.engines.llamacpp.command import command_to_paste, server_command
+from pytest_specdec.engines.llamacpp.drafting import draft_limit, why_unsupported
+from pytest_specdec.engines.llamacpp.endpoint import Recipe
+from pytest_specdec.engines.llamacpp.locate import default_build, find_build, find_quantizer
+from pytest_specdec.engines.llamacpp.memory import memory_needed
+from pytest_specdec.engines.llamacpp.secrets import Secrets
+from pytest_specdec.errors import SpecdecError, UnsupportedError
+from pytest_specdec.machine.device import Device
+from pytest_specdec.models.source import Model, ModelSource
+from pytest_specdec.shell import command_line, short_path
+from pytest_specdec.suite import Cell, Suite
+from pytest_specdec.suite.cells import ModelRef
+
+_PLACES = ("-m", "-md", "-dev", "-devd")  # where things are doesn't matter, only what they are
+_START_S = 120
+_START_S_PER_GB = 30
+
+
+class LlamaCpp:
+    def __init__(self, server: str | None, suite: Suite, place: Place) -> None:
+        self._server, self._suite, self._place = server, suite, place
+        self._models: dict[ModelRef, Model] = {}
+
+    @cached_property
+    def build(self) -> Build:
+        if self._server:
+            return find_build(self._server, self._place.root)
+        if self._suite.server:
+            return find_build(self._suite.server, self._suite.folder)
+        return default_build(self._place.earlier_builds(), self._place.say)
+
+    @cached_property
+    def _device(self) -> Device:
+        share = self._suite.measure.threads, self._place.worker, self._place.workers
+        return Device.for_worker(self.build, *share)
+
+    def locate(self) -> None:
+        _ = self._device
+
+    def why_not(self, cell: Cell, args: Sequence[str] = ()) -> str | None:
+        flags, spec = self.build.help, cell.speculation
+        if why := spec and why_unsupported(flags, spec.kind):
+            return why
+        settings.refuse_conflicts(cell, flags, list(args))
+        return None
+
+    def downloads(self, cells: Sequence[Cell]) -> list[Download]:
+        refs = dict.fromkeys(ref for cell in cells for ref in cell.models)
+        missing = [self._source(ref) for ref in refs if self._on_disk(ref) is None]
+        with ThreadPoolExecutor(8) as threads:
+            found = threads.map(ModelSource.downloads, missing)
+        return list({name: file for own in found for name, file in own.items()}.values())
+
+    def check_files(self, cell: Cell) -> list[str] | None:
+        models = [self._on_disk(ref) for ref in cell.models]
+        return [f.sha256 for m in models if m for f in m.files] if all(models) else None
+
+    def launcher(self, cell: Cell, args: Sequence[str] = ()) -> Launcher:
+        build, spec = self.build, cell.speculation
+        models = [self._model(ref) for ref in cell.models]
+        if why := examination.why_model_cannot(cell, models[0].header):
+            raise UnsupportedError(why)
+        extra = [*cell.args, *args]
+        device = self._device.restricted_to(Arguments(extra).value("-dev", "--device"))
+        paths = models[0].paths[0], models[1].paths[0] if models[1:] else None
+        command = server_command(build, device, cell, *paths, extra)
+        whole, secrets = Arguments(command[1:], build.help), Secrets(command)
+        memory = memory_needed(models, whole, bool(device.gpus))
+        timeout = self._suite.measure.timeout
+        recipe = Recipe(
+            command=command,
+            environment=child_environment(),
+            secrets=secrets,
+            cpus=device.cpus if device.pinned else (),
+            kind=spec.kind if spec else None,
+            k_limit=draft_limit(whole, spec.kind) if spec else None,
+            target=models[0].header,
+            slots=cell.setup.concurrency or 1,
+            timeout=timeout,
+            patience=(timeout or _START_S) + _START_S_PER_GB * (memory.device + memory.host) / 1e9,
+            system_info=lambda: build.system_info,
+        )
+        weights = [Weights(files=model.files, count=model.weights) for model in models]
+        return Launcher(
+            open=recipe.open,
+            free_memory=lambda: device.free_memory(build),
+            memory=memory,
+            device=device,
+            hardware=device.hardware(build_has_gpu=bool(self._device.gpus)),
+            identity=identity(build.id, secrets.hidden(command), extra),
+            build=short_path(build.name),
+            defaults=build.help.defaults,
+            command=[short_path(word) for word in secrets.hidden(command)],
+            to_paste=command_line(secrets.hidden(command_to_paste(build, cell, *paths, extra))),
+            extra_args=secrets.hidden(extra),
+            target=weights[0],
+            draft=weights[1] if weights[1:] else Weights(),
+            kind=recipe.kind,
+            k_limit=recipe.k_limit,
+            overrides=settings.overrides(cell, Arguments(extra, build.help)),
+            notes=[
+                *settings.without_effect(cell, build.help),
+                *examination.notes(cell, [model.header for model in models], build.help),
+            ],
+        )
+
+    def examine(self, cells: Sequence[Cell], download: bool) -> Iterator[Diagnosis | Cell]:
+        machine = self._device.hardware(build_has_gpu=bool(self._device.gpus))
+        yield Diagnosis(
+            "ok", f"{self.build.name} runs, on {', '.join(machine.gpus) or machine.cpu}."
+        )
+        for ref in dict.fromkeys(ref for cell in cells for ref in cell.models):
+            try:
+                if not (self._model(ref) if download else self._on_disk(ref)):
+                    name = self._source(ref).name
+                    yield Diagnosis(
+                        "warning", f"{name} isn't here yet. Add --download to check it."
+                    )
+            except SpecdecError as error:
+                yield Diagnosis("problem", str(error))
+        for cell in cells:
+            if all(ref in self._models for ref in cell.models):
+                models = [self._models[ref] for ref in cell.models]
+                found = list(examination.of_headers(cell, models))
+                yield from found if found else (cell,)
+
+    def _source(self, ref: ModelRef) -> ModelSource:
+        return ModelSource(ref, self._suite.folder, self._place.data_dir)
+
+    def _on_disk(self, ref: ModelRef) -> Model | None:
+        if ref not in self._models and (model := self._source(ref).on_disk()):
+            self._models[ref] = model
+        return self._models.get(ref)
+
+    def _model(self, ref: ModelRef) -> Model:
+        if ref not in self._models:
+            self._models[ref] = self._source(ref).fetch(lambda: find_quantizer(self.build))
+        return self._models[ref]
+
+
+def identity(build: str, command: Sequence[str], extra: Sequence[str]) -> Identity:
+    found = Identity(build=build, arguments=[w for f, w in pairwise(command) if f not in _PLACES])
+    return replace(
+        found,
+        # A LoRA or a template that the user's arguments name counts by its content.
+        # Path.is_file would raise on an argument that is too long for a path.
+        named_files=[file_sha256(Path(word)) for word in extra if os.path.isfile(word)],  # noqa: PTH113
+        environment={name: value for name, value in os.environ.items() if name.startswith("GGML_")},
+    )

@@ -1,0 +1,60 @@
+"""What the models' headers say about a cell, before anything is launched."""
+
+from collections.abc import Iterator, Sequence
+
+from pytest_specdec.engine import Diagnosis
+from pytest_specdec.engines.llamacpp.help_text import Help
+from pytest_specdec.models.compatibility import has_mtp_head, kind_of_file, vocabulary_mismatch
+from pytest_specdec.models.header import Header
+from pytest_specdec.models.source import Model
+from pytest_specdec.suite import Cell
+from pytest_specdec.suite.kinds import KNOWN_KINDS
+
+
+def why_model_cannot(cell: Cell, target: Header) -> str | None:
+    length, trained = cell.setup.input_length, target.number("context_length")
+    if length and trained and cell.setup.decoding.ctx > trained:
+        return f"{length} tokens and a reply are beyond the model's context of {trained}"
+    spec = cell.speculation
+    if spec and "mtp" in _names(cell) and not spec.model and not has_mtp_head(target):
+        return "the target's GGUF has no MTP head. Give a separate one as the drafter's `model`"
+    return None
+
+
+def of_headers(cell: Cell, models: Sequence[Model]) -> Iterator[Diagnosis]:
+    target, spec = models[0].header, cell.speculation
+    if why := why_model_cannot(cell, target):
+        yield Diagnosis("warning", f"{cell.id} will be absent: {why}.")
+    if not spec or not spec.model:
+        return
+    draft, name = models[1].header, models[1].paths[0].name
+    made_for, kinds = kind_of_file(draft), _names(cell)
+    # A model with an MTP head of its own is still a model.
+    fits = made_for in kinds or (made_for == "mtp" and "draft-model" in kinds)
+    if all(kind in KNOWN_KINDS for kind in spec.kind.members) and not fits:
+        text = f"{name} is for kind {made_for}, and {spec.name} is of kind {spec.kind.name}."
+        yield Diagnosis("problem", f'{text} Set kind = "{made_for}", or use another file.')
+    elif draft.tokens and (why := vocabulary_mismatch(target, draft)):
+        text = f"{name} and {cell.target} have incompatible vocabularies: {why}."
+        yield Diagnosis("problem", f"{text} Use a drafter of the target's own family.")
+
+
+def notes(cell: Cell, headers: Sequence[Header], flags: Help) -> Iterator[str]:
+    if not (spec := cell.speculation):
+        return
+    if "draft-model" in _names(cell) and (why := vocabulary_mismatch(*headers)):
+        yield f"{spec.name} has another vocabulary than its target ({why})."
+    yield from miscounts(headers[0], flags)
+
+
+def miscounts(target: Header, flags: Help) -> Iterator[str]:
+    """--help doesn't show the fix. DSpark, which it does show, came three days before it."""
+    if target.number("ssm.state_size") and "draft-dspark" not in flags.spec_types:
+        yield (
+            "On a hybrid model, builds before August 2026 can count a replayed token as accepted, "
+            "so α and tokens per round may be too high. Times are right. Use a newer build."
+        )
+
+
+def _names(cell: Cell) -> list[str]:
+    return [kind.name for kind in cell.speculation.kind.members] if cell.speculation else []

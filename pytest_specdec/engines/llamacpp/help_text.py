@@ -1,0 +1,99 @@
+"""What a build can do, read from its --help. Its build number says nothing reliable."""
+
+import re
+from dataclasses import dataclass
+
+_FLAG = r"--?[A-Za-z][\w.-]*"
+_LEADING_FLAGS = re.compile(rf"({_FLAG}(?:,\s+{_FLAG})*)( \S)?")
+_ENTRY = re.compile(r"\n(?= {0,10}-{1,2}[A-Za-z]|-----)")
+_DEFAULT = re.compile(r"default: ?('[^']*'|[^,)]*)")
+_SPECULATIVE = re.compile(
+    r"--spec(ulative)?-.*|.*draft.*|--lookup-cache-.*|--mtp.*"
+    r"|-(m|dev|ngl|t|tb|c|ctk|ctv|ot|cmoe|ncmoe|hf|hfr|C|Cr|Cb|Crb)d|-lc[sd]"
+)
+
+# One name for a setting whose flag was renamed, newest flag first.
+RENAMED = {
+    "k": ("--spec-draft-n-max", "--draft-max"),
+    "least draft": ("--spec-draft-n-min", "--draft-min"),
+    "p-min": ("--spec-draft-p-min", "--draft-p-min"),
+    "n-gram lookup": ("--spec-ngram-simple-size-n", "--spec-ngram-size-n"),
+    "n-gram draft": ("--spec-ngram-simple-size-m", "--spec-ngram-size-m"),
+}
+
+
+@dataclass(frozen=True)
+class Option:
+    flags: tuple[str, ...]
+    text: str
+    takes_value: bool
+    section: str
+
+    @property
+    def default(self) -> str | None:
+        match = _DEFAULT.search(self.text)
+        if not match:
+            return None
+        value = match[1].strip("' ")
+        return f"{float(value):g}" if re.fullmatch(r"-?\d+\.\d+", value) else value
+
+    @property
+    def variable(self) -> str | None:
+        match = re.search(r"\(env: (\w+)\)", self.text)
+        return match[1] if match else None
+
+    @property
+    def negations(self) -> tuple[str, ...]:
+        """Of a switch that has both: -kvo, --kv-offload, -nkvo, --no-kv-offload."""
+        if self.flags[0].startswith(("-n", "--no-")):
+            return ()
+        return tuple(flag for flag in self.flags if flag.startswith(("-n", "--no-")))
+
+
+class Help:
+    def __init__(self, text: str = "") -> None:
+        self.options: dict[str, Option] = {}
+        self.removed: dict[str, Option] = {}
+        section = ""
+        for entry in _ENTRY.split("\n" + text):
+            section = entry.strip("-\n ") if entry.startswith("-----") else section
+            if match := _LEADING_FLAGS.match(entry.lstrip()):
+                flags, words = tuple(re.findall(_FLAG, match[1])), " ".join(entry.split())
+                table = self.removed if "has been removed" in words else self.options
+                table |= dict.fromkeys(flags, Option(flags, words, bool(match[2]), section))
+
+    def first(self, *flags: str) -> str | None:
+        """The first of these flags that the build has."""
+        return next((flag for flag in flags if flag in self.options), None)
+
+    def aliases(self, flag: str) -> tuple[str, ...]:
+        return self.options[flag].flags if flag in self.options else (flag,)
+
+    def default(self, *flags: str) -> str | None:
+        flag = self.first(*flags)
+        return self.options[flag].default if flag else None
+
+    def is_speculative(self, flag: str) -> bool:
+        """By the section that lists it, or else by its name."""
+        option = self.options.get(flag) or self.removed.get(flag)
+        if option and "speculative" in option.section:
+            return True
+        return any(map(_SPECULATIVE.fullmatch, option.flags if option else [flag]))
+
+    @property
+    def spec_types(self) -> list[str]:
+        option = self.options.get("--spec-type")
+        match = option and re.search(r"--spec-type\s+(\S+)", option.text)
+        return re.findall(r"[a-z][\w-]*", match[1]) if match else []
+
+    @property
+    def defaults(self) -> dict[str, str]:
+        """By flag, or by the setting's name where builds spell its flag differently."""
+        names = {flag: name for name, flags in RENAMED.items() for flag in flags}
+        found = {}
+        for option in self.options.values():
+            if option.default:
+                renamed = [names[flag] for flag in option.flags if flag in names]
+                long = [f for f in option.flags if f.startswith("--") and not f.startswith("--no-")]
+                found[renamed[0] if renamed else (long or option.flags)[-1]] = option.default
+        return found

@@ -1,0 +1,106 @@
+"""From a --specdec-server value to a build."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pytest_specdec.cache import cache_dir
+from pytest_specdec.engines.llamacpp import conda, github
+from pytest_specdec.engines.llamacpp.build import Build
+from pytest_specdec.errors import BuildError, SuiteError
+
+_SUBFOLDERS = ("", "bin", "build/bin", "Library/bin", "build/bin/Release")
+_NUMBERED = re.compile(r"(conda|github):b?(\d{1,9})")
+_SOURCES = {"conda": conda, "github": github}
+
+
+def find_build(spec: str | None, folder: Path) -> Build:
+    """A relative path starts from `folder`."""
+    if spec is None:
+        return default_build([], print)
+    source, _, version = spec.partition(":")
+    if source not in _SOURCES:
+        return _build_at(spec, folder / Path(spec).expanduser())
+    if not (_NUMBERED.fullmatch(spec) or version == "latest"):
+        raise BuildError(f"{spec} names no build. Write {source}:b9222 or {source}:latest.")
+    installer = _SOURCES[source]
+    number = installer.latest() if version == "latest" else int(version.lstrip("b"))
+    if source == "github":
+        return _build_at(github.name(number), github.install(number, _finds_a_gpu))
+    return _build_at(conda.name(number), conda.install(number))
+
+
+def default_build(earlier: Sequence[str], say: Callable[[str], None]) -> Build:
+    """PATH; the build of the project's `earlier` results; the official release; conda-forge."""
+    if on_path := shutil.which("llama-server"):
+        return Build.inspect(on_path, Path(on_path).absolute())
+    for match in filter(None, map(_NUMBERED.fullmatch, earlier)):
+        if _SOURCES[match[1]].place(int(match[2])).exists():
+            say(f"specdec: using {match[0]}, since this project has results from it")
+            return find_build(match[0], cache_dir())
+    try:
+        build = find_build(github.name(github.default_version()), cache_dir())
+    except BuildError as error:
+        spec = conda.name(conda.default_version())
+        say(
+            f"specdec: using {spec}, from conda-forge, since the official release can't be had "
+            f"({str(error).partition('. ')[0]}). conda-forge's builds are older, and on x86 CPUs "
+            "drafting rarely pays on them. Give a better one with --specdec-server."
+        )
+        return find_build(spec, cache_dir())
+    say(
+        f"specdec: using {build.name}, llama.cpp's official release for this machine. Speedups "
+        "depend on the build: to measure another, give --specdec-server."
+    )
+    return build
+
+
+def numbered_builds(good: str, bad: str) -> list[str]:
+    """Every named build from one end to the other."""
+    first, last = _NUMBERED.fullmatch(good), _NUMBERED.fullmatch(bad)
+    if not (first and last and first[1] == last[1]):
+        raise SuiteError(
+            "Give two numbered builds of one source (conda:7126 conda:9222), or list every "
+            "build from the good one to the bad one."
+        )
+    low, high = int(first[2]), int(last[2])
+    if not low < high <= low + 100_000:
+        raise SuiteError(f"The good build, {good}, must be older than the bad one, {bad}.")
+    if first[1] == "github":
+        return [github.name(number) for number in range(low, high + 1)]
+    return [good, *(conda.name(number) for number in conda.versions() if low < number < high), bad]
+
+
+def _build_at(name: str, place: Path) -> Build:
+    binary = place if place.is_file() else _program_in(place, "llama-server")
+    if binary is None:
+        raise BuildError(
+            f"No llama-server at {place}. Give the program or its folder, conda:9222 or "
+            "github:b9222."
+        )
+    return Build.inspect(name, binary.absolute())
+
+
+def _finds_a_gpu(place: Path) -> bool:
+    try:
+        return bool(_build_at("", place).gpus())
+    except BuildError:
+        return False
+
+
+def find_quantizer(build: Build) -> Path:
+    if beside := _program_in(build.binary.resolve().parent, "llama-quantize"):
+        return beside
+    if on_path := shutil.which("llama-quantize"):
+        return Path(on_path)
+    if installed := _program_in(conda.install(conda.default_version()), "llama-quantize"):
+        return installed
+    raise BuildError("No llama-quantize was found. Put one on PATH, or name a GGUF in the suite.")
+
+
+def _program_in(folder: Path, name: str) -> Path | None:
+    name += ".exe" if os.name == "nt" else ""
+    places = [*(folder / sub / name for sub in _SUBFOLDERS), *folder.glob(f"llama-*/{name}")]
+    return next((path for path in places if path.is_file()), None)

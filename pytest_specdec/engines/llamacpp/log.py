@@ -1,0 +1,58 @@
+"""What a server's log says about how it started."""
+
+import re
+
+_PREFIX = re.compile(r"^(\d+\.){3}\d+ ")
+_TROUBLE = re.compile(r"^E |error|fail|invalid|unknown|abort|assert|out of memory", re.IGNORECASE)
+_CANNOT = re.compile(r"unknown (model architecture|speculative).*|model doesn't contain MTP.*")
+_IMPLEMENTATION = re.compile(r"adding speculative implementation '([\w-]+)'")
+_FALLBACK = "speculative type is not explicitly enabled"
+
+
+def likely_cause(log: str) -> str:
+    lines = [_PREFIX.sub("", line).strip() for line in log.splitlines() if line.strip()]
+    telling = [line for line in lines if _TROUBLE.search(line)]
+    return " | ".join(line[:200] for line in telling[-4:] or lines[-2:]) or "its log is empty"
+
+
+def cannot_run(log: str) -> str | None:
+    """Why this build can't load this model at all."""
+    match = _CANNOT.search(log)
+    return match[0].strip() if match else None
+
+
+def substituted(log: str, spec_type: str) -> str | None:
+    """What the server runs in place of `spec_type`: some builds list kinds that they lack."""
+    running = set(_IMPLEMENTATION.findall(log)) | ({"draft-simple"} if _FALLBACK in log else set())
+    if "draft-simple" in running and "draft-simple" not in spec_type.split(","):
+        return "draft-simple"
+    return None
+
+
+def speculation_off(log: str) -> str | None:
+    match = re.search(r"failed to initialize speculative.*|speculative decoding not supp.*", log)
+    return match[0].strip() if match else None
+
+
+def system_info(log: str) -> str:
+    match = re.search(r"system_info: (.*)", log)
+    return match[1].strip() if match else ""
+
+
+def clamped_k(log: str) -> int | None:
+    match = re.search(r"exceeds the trained block size.*clamping to (\d+)", log)
+    return int(match[1]) if match else None
+
+
+def gpu_layers(log: str) -> int | None:
+    """The target's, which loads first."""
+    match = re.search(r"offloaded (\d+)/\d+ layers to GPU", log)
+    return int(match[1]) if match else None
+
+
+def out_of_memory(log: str) -> bool:
+    return bool(re.search(r"out of memory|OutOf\w*Memory|(failed|unable) to allocate", log))
+
+
+def port_was_taken(log: str) -> bool:
+    return "couldn't bind" in log

@@ -1,0 +1,78 @@
+"""Hold a suite's extra arguments to one rule: each takes effect, or is refused."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_specdec.engines.llamacpp.arguments import DRAFT_FILE, DRAFT_REPO, Arguments
+from pytest_specdec.engines.llamacpp.drafting import k_flags, lookup_flags
+from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help
+from pytest_specdec.errors import SuiteError
+from pytest_specdec.suite import Cell
+
+# A request sets these, so the server's own value would count for nothing.
+_SET_BY_REQUESTS = {
+    "temperature": ("--temp", "--temperature"),
+    "top_k": ("--top-k",),
+    "top_p": ("--top-p",),
+    "seed": ("-s", "--seed"),
+    "max_tokens": ("-n", "--predict", "--n-predict"),
+}
+_TARGET_FILE = ("-m", "--model", "-hf", "-hfr", "--hf-repo", "-mu", "--model-url", "-dr")
+
+
+def refuse_conflicts(cell: Cell, flags: Help, side: list[str]) -> None:
+    """`side` are the arguments of one side of a gate, which may change a drafter on purpose."""
+    for problem in _conflicts(cell, Arguments([*cell.args, *side], flags), side):
+        raise SuiteError(f"{cell.id}: {problem}")
+
+
+def _conflicts(cell: Cell, given: Arguments, side: list[str]) -> Iterator[str]:
+    for key, names in _SET_BY_REQUESTS.items():
+        sent, value = getattr(cell.setup.decoding, key), given.number(*names)
+        if value is not None and value != sent:
+            yield (
+                f"`args` has {given.named(*names)[-1].flag} {value:g}, and each request would "
+                f"override it with {sent:g}. Remove it, and set `{key}` under [decoding]."
+            )
+    if given.number("--repeat-penalty") not in (None, 1):
+        yield "each request would override --repeat-penalty with 1. Remove it from `args`."
+    for item in given.named(*_TARGET_FILE):
+        yield f"{item.flag} in `args` would replace the target. Name the file as `model`."
+    for_all = Arguments([*cell.baseline.args, *side], given.help)
+    for item in for_all.named(*DRAFT_FILE, *DRAFT_REPO, "--spec-type", "--spec-default"):
+        if item.value != "none":
+            yield (
+                f"{' '.join(item.words)} would make the baseline draft, so speculation would be "
+                "compared with itself. Move it to a [[target.drafter]], as `kind` or `model`."
+            )
+    if not (spec := cell.speculation):
+        return
+    own = Arguments(cell.args, given.help)
+    if spec.model and own.named(*DRAFT_FILE, *DRAFT_REPO):
+        yield "`args` would replace the drafter's `model`. Name the file in one place."
+    labelled = dict.fromkeys(k_flags(own.help, spec.kind.members[0]), ("k", spec.k))
+    for flag, (key, written) in (labelled | {RENAMED["p-min"][1]: ("p_min", spec.p_min)}).items():
+        value = own.number(flag, *RENAMED["p-min"] * (key == "p_min"))
+        if value is not None and written not in (value, "server"):
+            yield f"`args` sets {flag} {value:g}, and {key} is {written}. Set `{key}` alone."
+
+
+def overrides(cell: Cell, given: Arguments) -> dict[str, Any]:
+    """The settings of the report that the user's arguments changed."""
+    slots, found = cell.setup.concurrency or 1, dict[str, Any]()
+    if given.has("-c", "--ctx-size", "-np", "--parallel"):
+        total = given.number("-c", "--ctx-size")
+        shares = 1 if given.has("-kvu") else max(1, given.number("-np", "--parallel") or slots)
+        found["ctx"] = int((cell.setup.decoding.ctx * slots if total is None else total) // shares)
+    if threads := given.number("-t", "--threads"):
+        found["threads"] = int(threads)
+    if given.has("--reasoning"):
+        found["reasoning"] = given.value("--reasoning")
+    return found
+
+
+def without_effect(cell: Cell, flags: Help) -> list[str]:
+    spec = cell.speculation
+    if spec and spec.lookup and not any(lookup_flags(flags, m) for m in spec.kind.members):
+        return [f"`lookup` has no effect on {spec.name}: {spec.kind.name} has none. Remove it."]
+    return []

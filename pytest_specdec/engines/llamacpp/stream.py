@@ -1,0 +1,146 @@
+"""Turn a streamed completion into a reply, with each round's counts."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from pytest_specdec.errors import InvalidReplyError, OverContextError, RequestError
+from pytest_specdec.records import Reply
+
+_REPLY = TypeAdapter(Reply)
+_MOST_TOKENS = 10**6  # a counter beyond it is nonsense, and would fill the memory
+
+
+@dataclass(slots=True)
+class _Chunk:
+    tokens: list[int]
+    text: str
+    predicted: int
+    drafted: int
+    accepted: int
+
+
+def refusal(error: Any, status: int | None = None) -> RequestError:
+    error = error if isinstance(error, dict) else {"message": error}
+    message = f"HTTP {status or error.get('code')}: {error.get('message')}"[:400]
+    message = message.encode(errors="replace").decode()
+    over = error.get("type") == "exceed_context_size_error"
+    return OverContextError(message) if over else RequestError(message)
+
+
+def read_stream(body: bytes, k_limit: int | None) -> Reply:
+    chunks, final = [], None
+    for event in _events(body):
+        timings = event.get("timings") or {}
+        counters = [timings.get(key, 0) for key in ("predicted_n", "draft_n", "draft_n_accepted")]
+        if not all(0 <= count <= _MOST_TOKENS for count in counters):
+            raise InvalidReplyError(f"its counters can't be true: {counters}")
+        chunks.append(_Chunk(event.get("tokens", []), event.get("content", ""), *counters))
+        if event.get("stop"):
+            final = event
+    if final is None or not final.get("timings"):
+        raise RequestError("the reply broke off before its end")
+    tokens = [token for chunk in chunks for token in chunk.tokens]
+    drafted, accepted = _rounds(chunks, k_limit)
+    return reply_of(
+        final | {"tokens": tokens, "content": "".join(chunk.text for chunk in chunks)},
+        lost_ids=_lost_ids(chunks),
+        drafted=drafted,
+        accepted=accepted,
+    )
+
+
+def reply_of(final: dict[str, Any], lost_ids: bool = False, **rounds: list[int]) -> Reply:
+    timings, tokens, stop = final["timings"], final["tokens"], final.get("stop_type", "limit")
+    needed = ("prompt_n", "prompt_ms", "predicted_n", "predicted_ms")
+    told = ("predicted_per_second", "draft_n", "draft_n_accepted")
+    if None in (timings["prompt_ms"], timings["predicted_ms"]):  # how the server writes NaN
+        raise InvalidReplyError("its times are not numbers")
+    reply = _REPLY.validate_python(
+        {key: timings[key] for key in (*needed, *filter(timings.__contains__, told))}
+        | {
+            "stop": stop,
+            "truncated": final.get("truncated", False),
+            "token_count": len(tokens)
+            if stop == "eos" and not lost_ids
+            else timings["predicted_n"],
+            "lost_ids": lost_ids,
+            "tokens": tokens,
+            "text": final["content"].encode(errors="replace").decode(),
+            **rounds,
+        }
+    )
+    if reply.is_impossible:
+        raise InvalidReplyError(
+            f"its figures can't be true: {reply.draft_n_accepted} of {reply.draft_n} drafted "
+            f"tokens accepted, in {reply.prompt_ms} and {reply.predicted_ms} ms"
+        )
+    return reply
+
+
+def _events(body: bytes) -> Iterator[dict[str, Any]]:
+    for line in body.split(b"\n"):
+        field, _, value = line.partition(b":")
+        if field in (b"data", b"error") and value.strip() not in (b"[DONE]", b"null"):
+            event = json.loads(value.decode(errors="replace"))
+            if not isinstance(event, dict):
+                raise RequestError(f"the stream holds {event!r:.60}, where an object belongs")
+            if field == b"error" or "error" in event:
+                raise refusal(event.get("error", event))
+            yield event
+
+
+def _rounds(chunks: list[_Chunk], k_limit: int | None) -> tuple[list[int], list[int]]:
+    """A rise in the draft counter starts a round. Tokens that no round explains were plain passes.
+
+    Builds differ in what `predicted_n` says within a round, and agree at its last chunk.
+    """
+    drafted: list[int] = []
+    accepted: list[int] = []
+    produced, drafted_so_far, accepted_so_far = 1, 0, 0
+    for (drafted_now, accepted_now), group in groupby(chunks, lambda c: (c.drafted, c.accepted)):
+        members = list(group)
+        if drafted_now > drafted_so_far:
+            # Only a character that was held back can hide a whole round.
+            limit = None if members[0].text.isascii() else k_limit
+            for size, kept in _split(
+                drafted_now - drafted_so_far, accepted_now - accepted_so_far, limit
+            ):
+                drafted.append(size)
+                accepted.append(kept)
+                produced += kept + 1
+            drafted_so_far, accepted_so_far = drafted_now, accepted_now
+        plain = max(0, members[-1].predicted - produced)
+        drafted += [0] * plain
+        accepted += [0] * plain
+        produced += plain
+    return drafted, accepted
+
+
+def _split(drafted: int, accepted: int, limit: int | None) -> list[tuple[int, int]]:
+    """Part merged rounds. A hidden one was shorter than a character, so the last gets most."""
+    limit = limit or drafted
+    rounds = []
+    for start in reversed(range(0, drafted, limit)):
+        size = min(limit, drafted - start)
+        rounds.append((size, min(size, accepted)))
+        accepted -= rounds[-1][1]
+    return rounds[::-1]
+
+
+def _lost_ids(chunks: list[_Chunk]) -> bool:
+    """Old builds also count tokens that they never send, but only in the last round."""
+    ids = missing = 0
+    for predicted, group in groupby(chunks, lambda chunk: chunk.predicted):
+        members = list(group)
+        ids += sum(len(chunk.tokens) for chunk in members)
+        if missing:
+            return predicted > ids and any(not chunk.text.isascii() for chunk in chunks)
+        missing = max(0, predicted - ids)
+        if missing and any(not chunk.text.isascii() for chunk in members):
+            return True
+    return False

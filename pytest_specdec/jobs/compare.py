@@ -1,0 +1,20 @@
+"""Two results folders, side by side."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from pytest_specdec.analysis.comparison import Folder, compared
+from pytest_specdec.jobs.publish import read_summary
+from pytest_specdec.report.comparison import comparison_text, write_comparison
+from pytest_specdec.store import LocalFiles, Store
+
+
+def compare_folders(first: Path, second: Path, out: Path | None) -> str:
+    def folder(path: Path) -> Folder:
+        load = lru_cache(maxsize=4)(Store(LocalFiles(path)).needed_run)
+        return Folder(str(path), read_summary(path).cells, load)
+
+    comparison = compared(folder(first), folder(second))
+    if out:
+        write_comparison(comparison, Store(LocalFiles(out)))
+    return comparison_text(comparison)

@@ -1,0 +1,118 @@
+"""Measure one group's cells of the campaigns that go through a set of prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pytest_specdec.campaigns import CAMPAIGNS
+from pytest_specdec.jobs.workloads import with_workload_inputs
+from pytest_specdec.measure.arm import Arm
+from pytest_specdec.measure.rig import Rig
+from pytest_specdec.measure.schedules import run_every_prompt, run_to_precision
+from pytest_specdec.plan.entries import Entries
+from pytest_specdec.plan.planner import Planner
+from pytest_specdec.plan.prompts import PromptSource
+from pytest_specdec.prompts.prompt import Prompt
+from pytest_specdec.records import Entry
+from pytest_specdec.suite import Cell
+from pytest_specdec.suite.cells import Setup, Speculation
+
+_FIXED_SETS = ("synthetic", "diversity", "concurrency")  # experiments that can't stop early
+_Arms = dict[Speculation | None, Arm]
+
+
+def shared_setups(prompts: PromptSource, cells: Sequence[Cell], precise: bool) -> dict[Cell, Setup]:
+    """Each cell's group. Under a precision, a campaign may be read from another's runs."""
+
+    def contents(setup: Setup) -> set[str]:
+        return {prompt.content for prompt in prompts.of(setup).prompts}
+
+    setups = {cell: cell.setup for cell in cells}
+    known = {(cell.campaign, cell.id): cell.setup for cell in cells}
+    for baseline in (cell for cell in cells if cell.is_baseline and precise):
+        if source := CAMPAIGNS[baseline.campaign].reads_from:
+            own = [cell for cell in cells if cell.baseline == baseline]
+            has_twins = all((source, cell.id) in known for cell in own)
+            if has_twins and contents(baseline.setup) <= contents(known[source, baseline.id]):
+                setups |= dict.fromkeys(own, known[source, baseline.id])
+    return setups
+
+
+@dataclass(frozen=True)
+class GroupRun:
+    planner: Planner
+    prompts: PromptSource
+    entries: Entries
+    rig: Rig
+
+    def measure(self, setup: Setup, cells: Sequence[Cell], precision: float | None) -> list[Entry]:
+        """`cells` start with a baseline. Equal ones, of several campaigns, share a run."""
+        done, runnable = {}, []
+        for cell in cells:
+            if reason := self.planner.why_absent(cell):
+                absent = replace(self.entries.of(cell), state="absent", reason=reason)
+                done[cell] = self.entries.save(absent)
+            else:
+                runnable.append(cell)
+        if runnable:
+            fixed = any(cell.experiment in _FIXED_SETS for cell in runnable)
+            with self.rig.reserved(
+                self.planner.launcher(cells[0]).device, setup, self.planner.session
+            ):
+                done |= self._measure(setup, runnable, None if fixed else precision)
+        return [done[cell] for cell in cells]
+
+    def _measure(
+        self, setup: Setup, cells: list[Cell], precision: float | None
+    ) -> dict[Cell, Entry]:
+        found, entries = self.prompts.of(setup), {}
+        arms: _Arms = {}
+        for cell in cells:
+            if cell.speculation not in arms:
+                shared = replace(cell, setup=setup)
+                arms[cell.speculation] = self.planner.arm(
+                    shared, found.prompts, reference=arms.get(None)
+                )
+            entry = self.entries.of(cell)
+            notes = ["The curves are read from the final runs, at no cost."] * (cell.setup != setup)
+            entries[cell] = self.entries.save(
+                replace(
+                    entry,
+                    run=arms[cell.speculation].run.name,
+                    precision=precision,
+                    ctx=setup.decoding.ctx,
+                    notes=entry.notes + found.notes + notes,
+                )
+            )
+        before = {arm: _requests_made(arm) for arm in arms.values()}
+        replayed = self._run(arms, found.prompts, precision)
+        entries = with_workload_inputs(self.planner, self.prompts, self.rig.pool, arms, entries)
+        for cell, entry in entries.items():
+            arm = arms[cell.speculation]
+            untouched = before[arm] == _requests_made(arm) and not arm.failure
+            sources = [replayed[arm], replayed[arm].baseline] if arm in replayed else []
+            entry = replace(
+                entry,
+                reused=untouched and arm.run.config.session != entry.session,
+                replayed_from=sources[0].run.name if sources else None,
+            )
+            entries[cell] = self.entries.conclude(entry, arm, *sources)
+        return entries
+
+    def _run(self, arms: _Arms, prompts: list[Prompt], precision: float | None) -> dict[Arm, Arm]:
+        """Returns the arms that were replayed, each with its source."""
+        every = dict.fromkeys(own for arm in arms.values() for own in (arm.baseline, arm))
+        group, progress = self.rig.group(list(every), prompts), self.rig.progress
+        left_after = max(0, progress.remaining - len(arms) * len(prompts))
+        progress.remaining = left_after + sum(len(arm.lacking()) for arm in group.arms)
+        group.finish_audits()
+        replayed = {}
+        if precision:
+            replayed = run_to_precision(group, precision)
+        else:
+            run_every_prompt(group)
+        progress.remaining = left_after
+        return replayed
+
+
+def _requests_made(arm: Arm) -> int:
+    return len(arm.run.records) + len(arm.run.failures)

@@ -1,0 +1,83 @@
+"""What every job starts from: a suite, the user's options, a results folder and a screen."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from pytest_specdec.engine import Engine, Place, engine_module
+from pytest_specdec.errors import StoreError
+from pytest_specdec.jobs.options import Options
+from pytest_specdec.measure.progress import Screen, Terminal
+from pytest_specdec.plan.planner import Planner
+from pytest_specdec.store import Index, LocalFiles, Store
+from pytest_specdec.suite import Suite
+
+
+@dataclass(frozen=True)
+class Job:
+    suite: Suite
+    options: Options
+    store: Store
+    screen: Screen
+
+
+@contextmanager
+def open_job(suite: Suite, options: Options) -> Iterator[Job]:
+    """Outside pytest. It holds the folder's lock."""
+    files = LocalFiles(options.folder_for(suite))
+    with files.locked():
+        yield Job(suite, options, Store(files), Terminal())
+
+
+@contextmanager
+def scratch_job(suite: Suite, options: Options) -> Iterator[Job]:
+    """For a job that keeps no results."""
+    with (
+        tempfile.TemporaryDirectory(prefix="specdec-") as folder,
+        open_job(suite, replace(options, out=Path(folder))) as job,
+    ):
+        yield job
+
+
+def engine_for(job: Job, server: str | None) -> Engine:
+    suite, options = job.suite, job.options
+    place = Place(
+        root=options.root,
+        data_dir=options.data_dir_for(suite),
+        worker=options.worker,
+        workers=options.workers,
+        earlier_builds=partial(_earlier_builds, job),
+        say=job.screen.say if options.worker == 0 else lambda _: None,
+    )
+    return engine_module(suite.engine).open_engine(server, suite, place)
+
+
+def planner_for(job: Job, engine: Engine, args: tuple[str, ...] = ()) -> Planner:
+    return Planner(
+        engine=engine,
+        engine_name=job.suite.engine,
+        store=job.store,
+        session=job.options.session,
+        fresh=job.options.fresh,
+        args=args,
+    )
+
+
+def _earlier_builds(job: Job) -> list[str]:
+    """Newest first: of this folder's results, then of the project's other folders."""
+    reports = replace(job.options, out=None).folder_for(job.suite).parent
+    builds = []
+    for store in (
+        job.store,
+        *(Store(LocalFiles(cells.parent)) for cells in reports.glob("*/cells")),
+    ):
+        try:
+            entries = [e for e in Index(store).read().values() if e and e.side == "new"]
+        except StoreError:  # another folder, of a later format
+            continue
+        configs = filter(None, (store.config(entry.run) for entry in entries))
+        builds += [c.build for c in sorted(configs, key=lambda config: config.date, reverse=True)]
+    return builds

@@ -1,0 +1,1 @@
+"""This machine: its devices, the processes that we run on it, and its readings."""

@@ -1,0 +1,81 @@
+"""One server process, which cannot outlive this one."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from pytest_specdec.errors import NoMemoryError, ServerError
+
+_WATCHDOG = Path(__file__).with_name("watchdog.py")
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+class ServerProcess:
+    def __init__(
+        self, command: Sequence[str], cpus: Sequence[int] = (), env: Mapping[str, str] | None = None
+    ) -> None:
+        self.port = free_port()
+        self.command = [*command, "--port", str(self.port)]
+        # Appending, so that our reads never move the place where the server writes.
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by stop)
+        self._watchdog = subprocess.Popen(
+            [sys.executable, "-I", "-S", _WATCHDOG, ",".join(map(str, cpus)), *self.command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=env,
+            start_new_session=True,
+        )
+        assert self._watchdog.stdout
+        self.pid = int(self._watchdog.stdout.readline() or 0)
+
+    def family(self) -> list[psutil.Process]:
+        """The server, and its children if it is a wrapper."""
+        try:
+            server = psutil.Process(self.pid)
+            return [server, *server.children(recursive=True)]
+        except psutil.Error:
+            return []
+
+    def has_exited(self, within: float = 0) -> bool:
+        try:
+            self._watchdog.wait(within)
+        except subprocess.TimeoutExpired:
+            return False
+        return True
+
+    def wait_until(self, ready: Callable[[], bool], timeout: float) -> None:
+        started = time.monotonic()
+        while not ready():
+            waited = time.monotonic() - started
+            if self.has_exited(within=min(0.25, 0.01 + waited / 20)):
+                status = self.exit_status()
+                kind = NoMemoryError if status == "-9" else ServerError  # as the kernel ends it
+                raise kind(f"it exited with status {status}")
+            if waited > timeout:
+                raise ServerError(f"it wasn't ready after {timeout:.0f} s")
+
+    def exit_status(self) -> str:
+        assert self._watchdog.stdout
+        return self._watchdog.stdout.readline().decode().strip() or "unknown"
+
+    def log(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+    def stop(self) -> str:
+        """Returns the log, once the server's memory is free again."""
+        self._watchdog.communicate()
+        with self._log:
+            return self.log()

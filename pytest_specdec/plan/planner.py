@@ -1,0 +1,121 @@
+"""Turn a cell into an arm: its launcher, and its run in the store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_specdec.cache import digest
+from pytest_specdec.engine import Engine, Launcher
+from pytest_specdec.errors import UnsupportedError
+from pytest_specdec.measure.arm import Arm
+from pytest_specdec.measure.pool import now
+from pytest_specdec.prompts.embedding import MISSING_EXTRA, can_embed
+from pytest_specdec.prompts.prompt import Prompt
+from pytest_specdec.records import Run, RunConfig, RunKey
+from pytest_specdec.store import Store
+from pytest_specdec.suite import Cell
+
+
+@dataclass(kw_only=True)
+class Planner:
+    """For one build."""
+
+    engine: Engine
+    engine_name: str
+    store: Store
+    session: str
+    fresh: bool = False
+    args: tuple[str, ...] = ()  # for every server, on one side of a gate
+    _launchers: dict[Cell, Launcher] = field(default_factory=dict, init=False)
+    _earlier: dict[str, Arm] = field(default_factory=dict, init=False)
+
+    def why_not(self, cell: Cell) -> str | None:
+        """Why the cell is absent, as far as can be told before any download."""
+        if cell.experiment == "diversity" and not can_embed():
+            return MISSING_EXTRA.rstrip(".")
+        return cell.absent or self.engine.why_not(cell, self.args)
+
+    def why_absent(self, cell: Cell) -> str | None:
+        """Fetches and hashes its models."""
+        try:
+            if not (why := self.why_not(cell)):
+                self.launcher(cell)
+        except UnsupportedError as error:
+            return str(error)
+        return why
+
+    def launcher(self, cell: Cell) -> Launcher:
+        if cell not in self._launchers:
+            self._launchers[cell] = self.engine.launcher(cell, self.args)
+        return self._launchers[cell]
+
+    def arm(
+        self,
+        cell: Cell,
+        prompts: Sequence[Prompt],
+        *,
+        reference: Arm | None = None,
+        purpose: str | None = None,
+    ) -> Arm:
+        """An arm on the latest run with the same key. One with a `purpose` always starts anew."""
+        key = self._key(cell, prompts, purpose)
+        run = None if purpose else self.store.latest_run(key)
+        if run and self.fresh and run.config.session != self.session:
+            run = None
+        if run and reference and run.config.baseline_run != reference.run.name:
+            earlier = self._earlier_baseline(run, reference, prompts)
+            run, reference = (run, earlier) if earlier else (None, reference)
+        return Arm(
+            cell=cell,
+            launcher=self.launcher(cell),
+            run=run or self.store.create_run(self._config(cell, key, len(prompts), reference)),
+            order=[prompt.id for prompt in prompts],
+            reference=reference,
+        )
+
+    def _earlier_baseline(self, run: Run, latest: Arm, prompts: Sequence[Prompt]) -> Arm | None:
+        """A cell stays with the run that it was timed beside, when another cell got a fresh one."""
+        name, key = str(run.config.baseline_run), self._key(latest.cell, prompts, None)
+        if name not in self._earlier and (earlier := self.store.run_with_key(name, key)):
+            self._earlier[name] = replace(latest, run=earlier)
+        return self._earlier.get(name)
+
+    def _key(self, cell: Cell, prompts: Sequence[Prompt], purpose: str | None) -> RunKey:
+        launcher, setup = self.launcher(cell), cell.setup
+        models = [launcher.target.files, launcher.draft.files]
+        return RunKey(
+            **vars(launcher.identity),
+            target=cell.target,
+            drafter=cell.drafter,
+            purpose=purpose,
+            raw=setup.raw,
+            concurrency=setup.concurrency,
+            models=[[file.sha256 for file in files] for files in models if files],
+            decoding=setup.decoding.model_dump(exclude_defaults=True),
+            prompts=digest([(p.id, p.content, p.stratum) for p in prompts]),
+            hardware=launcher.hardware,
+        )
+
+    def _config(self, cell: Cell, key: RunKey, prompts: int, reference: Arm | None) -> RunConfig:
+        launcher = self.launcher(cell)
+        return RunConfig(
+            key=key.digest,
+            cell=cell.id,
+            session=self.session,
+            date=now(),
+            engine=self.engine_name,
+            build=launcher.build,
+            build_id=key.build,
+            defaults=launcher.defaults,
+            command=launcher.command,
+            to_paste=launcher.to_paste,
+            extra_args=launcher.extra_args,
+            environment=key.environment,
+            overrides=launcher.overrides,
+            target=launcher.target.files,
+            draft=launcher.draft.files,
+            decoding=cell.setup.decoding.model_dump(),
+            prompts_digest=key.prompts,
+            prompt_count=prompts,
+            hardware=key.hardware,
+            baseline_run=reference.run.name if reference and cell.speculation else None,
+        )

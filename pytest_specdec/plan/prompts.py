@@ -1,0 +1,58 @@
+"""The prompts behind a suite's names, each set read once."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pytest_specdec.prompts.prompt import Prompt, cycle_from
+from pytest_specdec.prompts.public import throughput_set
+from pytest_specdec.prompts.sets import PromptSet, narrowed, read_sets
+from pytest_specdec.prompts.variants import at_length, with_synthetic
+from pytest_specdec.suite import Suite
+from pytest_specdec.suite.cells import Setup
+from pytest_specdec.suite.schema import Prompts
+
+_LEAST_BLOCKS = 3  # of concurrent requests, for an interval
+
+
+@dataclass
+class PromptSource:
+    suite: Suite
+    data_dir: Path | None
+    _pools: dict[Prompts, PromptSet] = field(default_factory=dict)
+    _chosen: dict[Prompts, list[Prompt]] = field(default_factory=dict)
+
+    def pool(self, settings: Prompts) -> PromptSet:
+        """Every conversation that the settings allow, before any sample is taken."""
+        if settings not in self._pools:
+            found = read_sets(settings.sets, self.suite.folder, self.data_dir, settings.turns)
+            self._pools[settings] = found.up_to(settings.max_chars)
+        return self._pools[settings]
+
+    def conversations(self, settings: Prompts) -> list[Prompt]:
+        if settings not in self._chosen:
+            pool, diverse = self.pool(settings).prompts, settings.select == "diverse"
+            self._chosen[settings] = narrowed(pool, settings.per_domain, settings.limit, diverse)
+        return self._chosen[settings]
+
+    def of(self, setup: Setup) -> PromptSet:
+        """One prompt for each request of a cell, in order."""
+        if setup.input_length:
+            return self._at_length(setup, setup.input_length)
+        chosen, notes = self.conversations(setup.prompts), self.pool(setup.prompts).notes
+        if setup.synthetic_seeds:
+            return PromptSet(with_synthetic(chosen, setup.synthetic_seeds), notes)
+        if setup.concurrency:
+            firsts = [p.turns()[0] for p in chosen[: self.suite.workload.concurrency_prompts]]
+            blocks = max(_LEAST_BLOCKS, len(firsts) // setup.block_size)
+            return PromptSet(cycle_from(firsts, 0, blocks * setup.block_size), notes)
+        return PromptSet([turn for prompt in chosen for turn in prompt.turns()], notes)
+
+    def _at_length(self, setup: Setup, length: int) -> PromptSet:
+        sets = self.suite.workload.length_sets
+        if sets == ("speed-bench",):
+            sets = (throughput_set(length),)
+        pool = self.pool(Prompts(sets=sets) if sets else setup.prompts)
+        ordered = narrowed(pool.prompts, None, None, diverse=False)
+        prompts, repeats = at_length(ordered, length, self.suite.workload.length_prompts)
+        note = f"The prompts can't fill {length} tokens, so text repeats, which flatters drafters."
+        return replace(pool, prompts=prompts, notes=pool.notes + [note] * repeats)

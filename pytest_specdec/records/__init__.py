@@ -1,0 +1,41 @@
+"""What a measurement leaves behind. `measure` makes these, `store` keeps, `analysis` reads."""
+
+from pytest_specdec.records.audits import Audit, Calibration, Divergence, DivergenceKind
+from pytest_specdec.records.findings import Finding
+from pytest_specdec.records.gates import GatePoint, GateRule, Reference, StoredBaseline, StoredCell
+from pytest_specdec.records.index import Axes, Entry, Thresholds
+from pytest_specdec.records.key import RunKey
+from pytest_specdec.records.replies import SENTINEL_TOK_PER_S, Failure, Record, Reply, Usage
+from pytest_specdec.records.runs import Hardware, Launch, ModelFile, Run, RunConfig
+from pytest_specdec.records.workloads import Costs, Diversity, Latencies, Selection
+
+__all__ = [
+    "SENTINEL_TOK_PER_S",
+    "Audit",
+    "Axes",
+    "Calibration",
+    "Costs",
+    "Divergence",
+    "DivergenceKind",
+    "Diversity",
+    "Entry",
+    "Failure",
+    "Finding",
+    "GatePoint",
+    "GateRule",
+    "Hardware",
+    "Latencies",
+    "Launch",
+    "ModelFile",
+    "Record",
+    "Reference",
+    "Reply",
+    "Run",
+    "RunConfig",
+    "RunKey",
+    "Selection",
+    "StoredBaseline",
+    "StoredCell",
+    "Thresholds",
+    "Usage",
+]

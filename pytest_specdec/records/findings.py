@@ -1,0 +1,13 @@
+"""Something that went wrong with a cell, besides its speed and its output."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str  # ends with the remedy, where there is one
+    fails: bool = False  # the cell's tests, and the exit status
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}"

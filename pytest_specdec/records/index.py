@@ -1,0 +1,111 @@
+"""The index of a results folder: each cell, and the runs that answer it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pytest_specdec.records.findings import Finding
+from pytest_specdec.records.gates import GateRule
+from pytest_specdec.records.workloads import Costs, Selection
+
+
+@dataclass(frozen=True, kw_only=True)
+class Axes:
+    """Where a cell stands in its suite. Every label is made from these, and none is parsed."""
+
+    target: str
+    quant: str | None
+    drafter: str | None = None
+    draft_quant: str | None = None
+    k: int | Literal["server"] | None = None
+    p_min: float | Literal["server"] | None = None
+    target_flags: dict[str, str] = field(default_factory=dict)  # varied, with a baseline each
+    drafter_flags: dict[str, str] = field(default_factory=dict)
+    experiment: str | None = None
+    concurrency: int = 1
+    input_length: int | None = None
+
+    @property
+    def flags(self) -> dict[str, str]:
+        return self.target_flags | self.drafter_flags
+
+    @property
+    def target_label(self) -> str:
+        return joined(self.target, self.quant, *flag_labels(self.target_flags))
+
+    def drafter_label(self, with_k: bool = True) -> str:
+        if self.drafter is None:
+            return "solo"
+        k = f"k{self.k}" if with_k and self.k else None
+        p_min = self.p_min and ("pserver" if self.p_min == "server" else f"p{self.p_min:g}")
+        flags = flag_labels(self.drafter_flags)
+        return joined(self.drafter, self.draft_quant, k, p_min or None, *flags)
+
+    def label(self, with_k: bool = True) -> str:
+        """Without the workload."""
+        return joined(self.target_label, self.drafter_label(with_k))
+
+    @property
+    def workload_label(self) -> str | None:
+        if length := self.input_length:
+            return f"len{length}" if length % 1024 else f"len{length // 1024}k"
+        return f"c{self.concurrency}" if self.experiment == "concurrency" else self.experiment
+
+
+def joined(*parts: str | None) -> str:
+    return "-".join(filter(None, parts))
+
+
+def flag_labels(flags: dict[str, str]) -> list[str]:
+    """In the characters that pytest's -k takes."""
+    words = (f"{flag.lstrip('-')} {value}".strip() for flag, value in flags.items())
+    return [re.sub(r"[^\w.+-]+", "_", word) for word in words]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Thresholds:
+    min_speedup: float | None = None
+    min_alpha: float | None = None
+    max_alpha_be: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """What the suite asks of a cell."""
+
+    id: str
+    campaign: str
+    suite: str
+    order: int
+    definition: str  # a digest of the cell as the suite writes it
+    baseline_id: str
+    kind: str | None = None
+    ctx: int
+    thresholds: Thresholds = Thresholds()
+    published: dict[str, float] = field(default_factory=dict)
+    precision: float | None = None
+    side: Literal["new", "old"] = "new"
+    gate: GateRule | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """How far its measurement got, and where the records are."""
+
+    session: str
+    state: Literal["unfinished", "done", "absent", "failed"] = "unfinished"
+    reason: str | None = None
+    notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    run: str | None = None
+    reused: bool = False
+    replayed_from: str | None = None  # the run at a larger k; `run` then holds the probes
+    # Run -> file -> its lines when the cell was concluded. Files only grow, so fewer is damage.
+    evidence: dict[str, dict[str, int]] = field(default_factory=dict)
+    selection: Selection | None = None
+    costs: Costs | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry(Answer, Question, Axes):
+    """A cell of the suite, and the runs that answer it."""

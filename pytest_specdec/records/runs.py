@@ -1,0 +1,104 @@
+"""A run: one server configuration, and all that was recorded of it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pytest_specdec.records.audits import Audit, Calibration
+from pytest_specdec.records.findings import Finding
+from pytest_specdec.records.replies import Failure, Record
+
+DEFAULT_ENGINE = "llamacpp"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Launch:
+    launch: str = ""
+    date: str = ""
+    load_s: float = 0.0
+    generated: int = 0
+    system_info: str = ""
+    k_limit: int | None = None  # the draft length that the server said it would use
+    ctx: int | None = None  # of one slot, as the server told it
+    gpu_layers: int | None = None
+    drafts: bool = False  # it did while it warmed up
+    findings: list[Finding] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFile:
+    name: str
+    sha256: str
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    system: str
+    cpu: str
+    threads: int
+    cpu_features: list[str]
+    gpus: list[str]  # in use
+    idle_gpus: list[str] = field(default_factory=list)  # present, and unknown to the build
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """Everything that one server configuration's records depend on."""
+
+    key: str
+    cell: str
+    session: str
+    date: str
+    build: str
+    build_id: str
+    defaults: dict[str, str]
+    command: list[str]
+    extra_args: list[str]
+    target: list[ModelFile]
+    draft: list[ModelFile]
+    decoding: dict[str, Any]  # as the suite asks
+    prompts_digest: str
+    prompt_count: int
+    hardware: Hardware
+    baseline_run: str | None = None
+    engine: str = DEFAULT_ENGINE
+    overrides: dict[str, Any] = field(default_factory=dict)  # settings that arguments changed
+    environment: dict[str, str] = field(default_factory=dict)
+    to_paste: str | None = None  # the command without the settings that only a measurement needs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    name: str
+    config: RunConfig
+    records: list[Record] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    audits: list[Audit] = field(default_factory=list)
+    calibrations: list[Calibration] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    damaged: dict[str, int] = field(default_factory=dict)  # file -> lines that can't be read
+
+    @property
+    def damaged_lines(self) -> int:
+        return sum(self.damaged.values())
+
+    @property
+    def line_counts(self) -> dict[str, int]:
+        return {file: len(getattr(self, name)) for file, name in LINE_FILES.values()}
+
+    @property
+    def generated_tokens(self) -> int:
+        timed = sum(record.token_count + record.untimed_tokens for record in self.records)
+        probes: list[Audit | Calibration | Launch] = [*self.audits, *self.calibrations]
+        return timed + sum(probe.generated for probe in [*probes, *self.launches])
+
+
+Line = Record | Failure | Audit | Calibration | Launch
+# The type of a line -> its file, and its list in a Run.
+LINE_FILES: dict[type, tuple[str, str]] = {
+    Record: ("results.jsonl", "records"),
+    Failure: ("errors.jsonl", "failures"),
+    Audit: ("audits.jsonl", "audits"),
+    Calibration: ("calibrations.jsonl", "calibrations"),
+    Launch: ("launches.jsonl", "launches"),
+}

@@ -1,0 +1,52 @@
+"""Two results folders side by side, in words and tables."""
+
+from pytest_specdec.analysis.comparison import Comparison, Row
+from pytest_specdec.report.table import Estimate, Table, table
+from pytest_specdec.report.terminal import shown, wrapped
+from pytest_specdec.store import Store
+
+
+def comparison_text(comparison: Comparison) -> str:
+    changes = [f"{what}: {a} -> {b}" for what, (a, b) in comparison.differences.items()]
+    blocks = [
+        wrapped(comparison_headline(comparison)),
+        "\n".join(wrapped(text, "Differs in ") for text in changes),
+        shown(comparison_table(comparison).without("campaign")) if comparison.rows else "",
+        "\n".join(wrapped(note, "Note: ") for note in comparison.notes),
+    ]
+    return "\n\n".join(filter(None, blocks))
+
+
+def comparison_headline(comparison: Comparison) -> str:
+    tested = [row for row in comparison.rows if row.differs is not None]
+    names = f"{comparison.first} -> {comparison.second}"
+    if not tested:
+        return f"{names}: no figure can fairly be compared."
+    alike = " Build, machine, settings and prompts are the same." * (not comparison.differences)
+    count = sum(bool(row.differs) for row in tested)
+    return f"{names}: {count} of the {len(tested)} comparable figures clearly changed.{alike}"
+
+
+def comparison_table(comparison: Comparison) -> Table:
+    def verdict(row: Row) -> str:
+        return row.why_not or ("changed" if row.differs else "no clear change")
+
+    return table(
+        "compare",
+        "Side by side",
+        comparison.rows,
+        [
+            ("cell", "", lambda r: r.cell),
+            ("campaign", "", lambda r: r.campaign),
+            ("figure", "", lambda r: r.figure),
+            ("first", ".2f", lambda r: r.first),
+            ("second", ".2f", lambda r: r.second),
+            ("change", "+.1%", lambda r: Estimate(r.change, r.change_ci)),
+            ("", "", verdict),
+        ],
+        "A change is on the prompts in common. The last column says why a figure has none.",
+    )
+
+
+def write_comparison(comparison: Comparison, store: Store) -> None:
+    store.save("compare.json", comparison)
