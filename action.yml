@@ -51,8 +51,8 @@ runs:
       uses: actions/cache/restore@v4
       with:
         path: ${{ runner.temp }}/specdec-history
-        key: specdec-history-${{ github.workflow }}-${{ github.run_id }}-${{ github.run_attempt }}
-        restore-keys: specdec-history-${{ github.workflow }}-
+        key: specdec-history-${{ github.workflow }}-${{ inputs.suite }}-run-${{ github.run_id }}-${{ github.run_attempt }}
+        restore-keys: specdec-history-${{ github.workflow }}-${{ inputs.suite }}-run-
     - name: Gate
       shell: bash
       env:
@@ -75,4 +75,4 @@ runs:
       uses: actions/cache/save@v4
       with:
         path: ${{ runner.temp }}/specdec-history
-        key: specdec-history-${{ github.workflow }}-${{ github.run_id }}-${{ github.run_attempt }}
+        key: specdec-history-${{ github.workflow }}-${{ inputs.suite }}-run-${{ github.run_id }}-${{ github.run_attempt }}

@@ -4,10 +4,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from pytest_specdec.jobs.job import open_job
 from pytest_specdec.jobs.options import Options
 from pytest_specdec.jobs.publish import conclude_run
 from pytest_specdec.jobs.session import Session
-from pytest_specdec.jobs.standalone import open_workbench
 from pytest_specdec.suite import cells_of, parse_suite
 
 SERVER = "conda:9222"
@@ -29,8 +29,8 @@ def run(suite, campaign, **options):
     with tempfile.TemporaryDirectory() as folder:
         options = Options(**{"server": SERVER, "out": Path(folder)} | options)
         cells = cells_of(suite, campaign)
-        with open_workbench(suite, options) as bench:
-            session = Session(bench, cells)
+        with open_job(suite, options) as job:
+            session = Session(job, cells)
             session.prepare(announce=False)
             started = time.perf_counter()
             for cell in cells:

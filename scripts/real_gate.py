@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_specdec.server.locate import find_build
+from pytest_specdec.engines.llamacpp.locate import find_build
 from scripts.common import GPT2, SERVER, run, suite_of
 from tests.support.lab import write_program
 

@@ -1,9 +1,12 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import settings
 
 from tests.support.lab import Lab
+from tests.support.real import NEWEST, RECENT
+from tests.support.tiny_models import tiny_models
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -16,6 +19,11 @@ def own_environment(request, tmp_path_factory, monkeypatch):
         monkeypatch.delenv(name)
     if not request.node.get_closest_marker("real"):
         monkeypatch.setenv("SPECDEC_CACHE", str(tmp_path_factory.mktemp("cache")))
+    elif not request.node.get_closest_marker("alone"):
+        # These tests assert on no time, so two of them may share the cores.
+        monkeypatch.setattr(
+            "pytest_specdec.machine.device.Device.reserved", lambda *_: nullcontext()
+        )
 
 
 @pytest.fixture
@@ -24,3 +32,16 @@ def lab(request, tmp_path, monkeypatch):
         monkeypatch.setattr("pytest_specdec.report.page.plots", lambda summary: [])
     monkeypatch.chdir(tmp_path)
     return Lab(tmp_path)
+
+
+@pytest.fixture(params=[NEWEST, *filter(None, [RECENT])], ids=lambda s: s if s == NEWEST else "own")
+def server(request):
+    return request.param
+
+
+@pytest.fixture
+def tiny(lab):
+    """A lab that has the tiny models."""
+    for path in tiny_models().iterdir():
+        (lab.folder / path.name).symlink_to(path)
+    return lab

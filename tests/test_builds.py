@@ -3,17 +3,22 @@
 import hashlib
 import io
 import json
+import os
 import tarfile
 import zipfile
 
 import pytest
 
-from pytest_specdec.errors import BuildError
+from pytest_specdec.engines.llamacpp import conda, github
+from pytest_specdec.engines.llamacpp.arguments import Arguments
+from pytest_specdec.engines.llamacpp.locate import default_build, find_build
+from pytest_specdec.engines.llamacpp.memory import memory_needed
+from pytest_specdec.errors import BuildError, UnreachableError
 from pytest_specdec.jobs.bisect import builds_between
+from pytest_specdec.machine import device
+from pytest_specdec.models.source import Model
 from pytest_specdec.report.warnings import unused_vectors
-from pytest_specdec.server import conda, device, github
-from pytest_specdec.server.locate import find_build
-from tests.support.lab import write_standin
+from tests.support.lab import CELL, write_gguf, write_standin
 from tests.support.web import file_server
 
 # The names in llama.cpp's release workflow.
@@ -160,3 +165,147 @@ def test_unified_memory_counts_once(tmp_path, monkeypatch):
 def test_a_build_without_the_cpus_vector_instructions_is_named():
     assert "AVX2" in unused_vectors("CPU : SSE3 = 1 | AVX2 = 0 |", ["AVX", "AVX2", "AVX512"])
     assert unused_vectors("CPU : AVX = 1 | AVX2 = 1 |", ["AVX", "AVX2", "AVX512"]) is None
+
+
+@pytest.fixture
+def conda_forge(tmp_path, monkeypatch):
+    """One cached build, 5, and no llama-server on PATH."""
+    monkeypatch.setattr("shutil.which", lambda _: None)
+    monkeypatch.setattr(conda, "latest", lambda: 5)
+    write_standin(conda.place(5) / "bin")
+
+
+def test_the_default_is_the_official_release(publish, conda_forge):
+    publish(7, "llama-b7/llama-server")
+    said = []
+    assert default_build([], said.append).name == "github:b7"
+    assert "official release" in said[0]
+
+
+def test_without_github_the_default_is_conda_forge_and_says_why_it_matters(publish, conda_forge):
+    said = []
+    assert default_build([], said.append).name == "conda:5"
+    assert "rarely pays" in said[0]
+
+
+def test_a_project_keeps_the_build_that_its_results_are_from(lab, publish, conda_forge):
+    lab.run(server="conda:5")
+    publish(7, "llama-b7/llama-server")
+    suite = lab.folder / "specdec.toml"
+    suite.write_text(suite.read_text().replace('server = "build"', ""))
+    assert lab.run()[CELL]["reused"]
+
+
+def test_a_rate_limit_is_never_a_bad_build(lab, monkeypatch):
+    def limited(*_):
+        raise UnreachableError("403 rate limit exceeded")
+
+    monkeypatch.setattr(github, "install", limited)
+    assert (
+        lab.specdec("gate", "--bisect-run", "--server", "github:b3", "--against", "build")[0] == 128
+    )
+    status, output = lab.specdec("bisect", "build", "github:b3", lab.build("slow", round_ms=50.0))
+    assert (status, "rate limit" in output) == (4, True)
+
+
+def test_a_range_without_a_number_is_told(lab):
+    status, output = lab.specdec("bisect", "conda:", "conda:9222")
+    assert (status, "two numbered builds" in output) == (4, True)
+
+
+def test_cuda_13_is_not_for_a_card_that_it_dropped():
+    chosen = [
+        github.choose_assets(ASSETS, "Windows", "AMD64", (13, 0), True, card)[0]
+        for card in ((6, 1), (8, 9))
+    ]
+    assert [name.split("-")[5] for name in chosen] == ["12.4", "13.3"]
+
+
+@pytest.mark.parametrize(("finds_a_gpu", "backend"), [(True, "cuda-12.8"), (False, "vulkan")])
+def test_the_cuda_runtime_goes_beside_the_program_and_vulkan_is_the_fallback(
+    monkeypatch, finds_a_gpu, backend
+):
+    def fetch(asset, folder):
+        inner = folder / asset["name"].removesuffix(".tar.gz")
+        inner.mkdir(parents=True)
+        (inner / ("libcudart.so" if "cudart" in inner.name else "llama-server")).touch()
+
+    names = [
+        f"{start}-bin-ubuntu-{kind}-x64.tar.gz"
+        for start, kind in (
+            ("llama-b9", "cuda-12.8"),
+            ("cudart-llama-b9", "cuda-12.8"),
+            ("llama-b9", "vulkan"),
+        )
+    ]
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr(github, "cuda_version", lambda: (12, 9))
+    monkeypatch.setattr(github, "_get", lambda _: {"assets": [{"name": name} for name in names]})
+    monkeypatch.setattr(github, "_fetch", fetch)
+    (program,) = github.install(9, lambda _: finds_a_gpu).rglob("llama-server")
+    assert (backend in program.parent.name, program.with_name("libcudart.so").exists()) == (
+        True,
+        finds_a_gpu,
+    )
+
+
+def test_a_ggml_that_is_installed_apart_counts(tmp_path, monkeypatch):
+    write_standin(tmp_path / "llama")
+    (tmp_path / "ggml").mkdir()
+    lister = tmp_path / "otool"
+    lister.write_text(f"#!/bin/sh\necho '  {tmp_path}/ggml/libggml.0.dylib (version 0)'\n")
+    lister.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    ids = set()
+    for content in ("one", "another"):
+        (tmp_path / "ggml" / "libggml-metal.so").write_text(content)
+        ids.add(find_build("llama", tmp_path).id)
+    assert len(ids) == 2
+
+
+def test_a_fork_whose_help_exits_with_1_is_taken(tmp_path):
+    assert find_build(str(write_standin(tmp_path, help_status=1)), tmp_path).help.first("-md")
+
+
+@pytest.mark.parametrize("name", ["AMD Ryzen 9 7950X (RADV RAPHAEL)", "Intel(R) Arc(TM) 140V GPU"])
+def test_an_integrated_gpu_is_left_out_beside_a_card(tmp_path, name):
+    listed = [f"Vulkan0: {name} (9 MiB, 9 MiB free)", "Vulkan1: Radeon RX 7900 (9 MiB, 9 MiB free)"]
+    build = find_build(str(write_standin(tmp_path, devices=listed)), tmp_path)
+    assert [gpu.name for gpu in build.gpus()] == ["Vulkan1"]
+
+
+def test_threads_leave_out_efficiency_cores_and_hyperthreads(tmp_path, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+    monkeypatch.setattr(device, "SYSTEM", tmp_path)
+    for cpu, siblings in enumerate(["0-1", "0-1", "2-3", "2-3", "4", "5", "6", "7"]):
+        (folder := tmp_path / f"system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(siblings)
+    assert device.fast_cores(tuple(range(8))) == 6
+    (tmp_path / "cpu_atom").mkdir()
+    (tmp_path / "cpu_atom" / "cpus").write_text("4-7\n")
+    assert device.fast_cores(tuple(range(8))) == 2
+
+
+@pytest.mark.parametrize(
+    ("architecture", "args", "share"),
+    [
+        ("llama", "-ctk q8_0 -ctv q8_0", 8.5 / 16),
+        ("llama", "-ngl 12", 1 / 4),
+        ("gemma3", "", 1 / 6 + 5 / 6 * 1536 / 131072),
+        ("gemma3", "--swa-full", 1),
+    ],
+)
+def test_the_memory_estimate_follows_the_model_and_its_arguments(
+    tmp_path, architecture, args, share
+):
+    sizes = {"block_count": 48, "attention__head_count": 8, "attention__key_length": 256}
+    path = write_gguf(tmp_path / "m.gguf", architecture, attention__sliding_window=1024, **sizes)
+    needed = memory_needed([Model.open([path])], Arguments(f"-c 131072 {args}".split()), True)
+    assert needed.device - 400e6 == pytest.approx(share * 4 * 131072 * 48 * 8 * 256, rel=1e-3)
+
+
+def test_experts_on_the_cpu_take_no_room_on_the_gpu(tmp_path):
+    model = Model.open([write_gguf(tmp_path / "m.gguf", tensors=("attn", "ffn_up_exps"))])
+    needed = memory_needed([model], Arguments(["-cmoe"]), True)
+    assert needed.host == pytest.approx(1.05 * model.bytes / 2)

@@ -1,5 +1,6 @@
 """pytest-xdist."""
 
+import inspect
 import shutil
 import subprocess
 import sys
@@ -8,8 +9,12 @@ from itertools import pairwise
 import execnet.script.socketserver
 import psutil
 import pytest
+from xdist import workermanage
+from xdist.dsession import DSession
+from xdist.scheduler import Scheduling
 
-from pytest_specdec.server.process import free_port
+from pytest_specdec.machine.process import free_port
+from pytest_specdec.plugin.scheduler import GroupScheduling
 from tests.support.lab import DRAFTER, is_running, wait_for, write_gguf
 
 COUNTS = ("status", "n", "excluded", "draft_n", "draft_n_accepted", "lossless")
@@ -90,3 +95,15 @@ def test_a_lost_remote_workers_group_resumes(lab, two_groups, tmp_path_factory):
     assert counts(lab.cells()) == alone
     assert len(lab.journal("timed")) <= 48 + 2
     assert not any(is_running(start["pid"]) for start in lab.journal("start"))
+
+
+def test_the_private_parts_of_xdist_that_we_use_are_as_we_know_them():
+    assert list(inspect.signature(workermanage.make_reltoroot).parameters) == ["roots", "args"]
+    assert "make_reltoroot(" in inspect.getsource(workermanage.WorkerController.setup)
+    assert list(inspect.signature(DSession._clone_node).parameters) == ["self", "node"]
+    assert "self._clone_node(node)" in inspect.getsource(DSession.worker_errordown)
+    assert "self.shouldstop" in inspect.getsource(DSession.pytest_runtestloop)
+
+
+def test_our_scheduler_has_all_of_xdists_protocol():
+    assert {name for name in vars(Scheduling) if name[0] != "_"} <= set(dir(GroupScheduling))

@@ -4,7 +4,7 @@ from collections import namedtuple
 import pytest
 
 from pytest_specdec.errors import SpecdecError
-from pytest_specdec.server import device
+from pytest_specdec.machine import device
 from tests.support.lab import DRAFTER, write_gguf
 
 
@@ -89,3 +89,13 @@ def test_hashes_are_compared_with_a_given_file(lab):
     (lab.folder / "theirs.json").write_text(json.dumps({"models/draft.gguf": {"sha256": "0" * 64}}))
     status, output = doctor(lab, "--hashes", "theirs.json")
     assert (status, "draft.gguf has another hash" in output) == (1, True)
+
+
+def test_the_disk_that_downloads_go_to_is_the_one_checked(lab, monkeypatch):
+    (hub := lab.folder / "hub").mkdir()
+    lab.suite(DRAFTER.replace("draft.gguf", "hf:some/repo/big.gguf"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(hub))
+    monkeypatch.setattr("pytest_specdec.models.source.hub_file_size", lambda *_: 5 * 10**9)
+    usage = namedtuple("Usage", "free")
+    monkeypatch.setattr("shutil.disk_usage", lambda at: usage(10**9 if at == hub else 10**12))
+    assert "1.0 GB is free" in doctor(lab)[1]

@@ -140,7 +140,7 @@ def test_a_second_run_on_the_folder_is_turned_away(lab):
 
 def test_a_full_disk_stops_the_run_with_one_message_and_loses_nothing(lab):
     lab.build(journal=False)
-    status, output = lab.pytest(
+    status, output = lab.pytest_anew(
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)),
         env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
     )

@@ -9,7 +9,7 @@ import shutil
 
 import pytest
 
-from pytest_specdec.server import device
+from pytest_specdec.machine import device
 from tests.support.lab import CELL, ROOT, SOLO
 
 FROZEN = ROOT / "tests" / "data" / "format1"

@@ -84,7 +84,6 @@ def test_settings_are_pinned_and_the_users_arguments_win(lab, monkeypatch):
 
 def test_every_kind_gets_its_flags_and_reports_the_k_that_ran(lab):
     write_gguf(lab.folder / "target.gguf", nextn_predict_layers=1)
-    lab.build(block=7)
     kinds = {
         "eagle3": "draft-eagle3",
         "dflash": "draft-dflash",
@@ -99,7 +98,7 @@ def test_every_kind_gets_its_flags_and_reports_the_k_that_ran(lab):
     )
     lab.suite(with_model + others)
     cells = lab.run()
-    assert [cells[f"t-{kind}-k10"]["k_effective"] for kind in kinds] == [10, 7, 7, 10]
+    assert [cells[f"t-{kind}-k10"]["k_effective"] for kind in kinds] == [10, 6, 7, 10]
     started = [start["arguments"] for start in lab.journal("start")[1:]]
     assert [value_of(words, "--spec-type") for words in started] == [*kinds.values(), "draft-mtp"]
     assert "-md" not in started[-1]

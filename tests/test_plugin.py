@@ -1,6 +1,7 @@
 """pytest as users run it."""
 
 import json
+import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -8,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from tests.support import paper_standin
-from tests.support.lab import CELL, DRAFTER, NGRAM
+from tests.support.lab import CELL, DRAFTER, NGRAM, ROOT, forked
 from tests.support.standin import WRONG
 
 
@@ -149,3 +150,53 @@ def test_one_pair_of_the_paper_suite_gives_back_the_published_figures(lab):
     assert break_even_miss <= 0.01
     assert "published speedup" in (lab.out / "tables" / "published.csv").read_text()
     assert "not a measurement</h1>" in (lab.out / "report.html").read_text()
+
+
+def collected(lab, *arguments):
+    output = lab.pytest("--collect-only", "-q", *arguments)[1]
+    return [line.partition("::")[::2] for line in output.splitlines() if "::" in line]
+
+
+@pytest.mark.parametrize(
+    ("expression", "files"),
+    [("not slow", {"final"}), ("not curves", {"final"}), ("ksweep and not slow", {"ksweep"})],
+)
+def test_only_final_runs_unless_a_campaign_is_named(lab, expression, files):
+    found = {file for file, _ in collected(lab, "-m", expression)}
+    assert found == {f"bench_cases/test_{name}.py" for name in files}
+
+
+def test_a_test_of_two_campaigns_gets_the_cells_of_both(lab):
+    (lab.folder / "bench_cases" / "test_both.py").write_text(
+        "import pytest\n@pytest.mark.final\n@pytest.mark.ksweep\ndef test_both(comparison): ...\n"
+    )
+
+    def cells(expression):
+        return [name[10:-1] for _, name in collected(lab, "-k", "test_both", "-m", expression)]
+
+    sweep = [f"ksweep-t-small-k{k}" for k in (5, 7, 10)]
+    assert (cells("final or ksweep"), cells("ksweep")) == ([f"final-{CELL}", *sweep], sweep)
+
+
+@pytest.mark.parametrize(
+    ("folder", "arguments"), [(".", ["-n2"]), (".", ["-p", "no:benchmark"]), ("bench_cases", [])]
+)
+def test_other_ways_to_run_it(lab, monkeypatch, folder, arguments):
+    monkeypatch.chdir(folder)
+    status, output = forked(pytest.main, arguments)
+    assert (status, "4 passed" in output) == (0, True), output
+    assert (lab.folder / "reports" / "lab" / "summary.json").exists()
+
+
+def test_logging_shows_launches_and_requests(lab):
+    for flag in ("-v", "--log-cli-level=INFO"):
+        output = lab.pytest(flag, "--specdec-fresh")[1]
+        assert (output.count("launching "), output.count("request to ")) == (2, 24)
+
+
+def test_the_files_that_the_first_release_wrote_still_run(lab):
+    shutil.copytree(ROOT / "tests/data/format1/bench_cases", "bench_cases", dirs_exist_ok=True)
+    lab.suite(tables="[workload]\nexperiments = 'synthetic'\nseeds = 1")
+    campaigns = "final or curves or ksweep or workload or regression"
+    status, output = lab.pytest("-m", campaigns, "--specdec-against=build")
+    assert (status, "21 passed" in output) == (0, True), output

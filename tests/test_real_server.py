@@ -1,4 +1,7 @@
-"""On conda-forge's llama.cpp, with real models. The first run downloads them."""
+"""On conda-forge's llama.cpp, with real models. The first run downloads them.
+
+With SPECDEC_TEST_SERVER, they also run on that build.
+"""
 
 import json
 import os
@@ -11,21 +14,21 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
+from pytest_specdec.engines.llamacpp.client import Client
+from pytest_specdec.engines.llamacpp.locate import find_build, find_quantizer
 from pytest_specdec.hub import hub_file
+from pytest_specdec.machine.process import ServerProcess
 from pytest_specdec.models.source import ModelSource
-from pytest_specdec.server.client import Client
-from pytest_specdec.server.locate import find_build, find_quantizer
-from pytest_specdec.server.process import ServerProcess
 from pytest_specdec.suite.cells import ModelRef
 from tests.support.lab import NGRAM, ROOT, write_program
+from tests.support.real import NEWEST, RECENT
+from tests.support.tiny_models import SMOL
 
 pytestmark = pytest.mark.real
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 TARGET = f'model = "hf:{SMOL}"\nquants = "Q8_0"'
 DRAFTER = f'[[target.drafter]]\nname = "small"\nmodel = "hf:{SMOL}"\nquants = "Q8_0"\n'
 CELL, SOLO = "t-Q8_0-small-Q8_0-k3", "t-Q8_0-solo"
-NEWEST = "conda:9222"
 TEXTS = [
     "Repeat: the red fox ran home, the red fox ran home,",
     "请重复：今天天气很好 😀",
@@ -43,8 +46,8 @@ def real(lab):
     return set_up
 
 
-def proxy(lab, **fault):
-    binary = find_build(NEWEST, lab.folder).binary
+def proxy(lab, server, **fault):
+    binary = find_build(server, lab.folder).binary
     return str(write_program(lab.folder / "proxy", "proxy", {"real": str(binary), **fault}))
 
 
@@ -79,14 +82,14 @@ def test_a_converted_model_tokenizes_and_speaks_as_the_original(tmp_path, repo, 
         process.stop()
 
 
-@pytest.mark.parametrize("build", [NEWEST, "conda:8646", "conda:7126"])
+@pytest.mark.parametrize("build", [NEWEST, "conda:8646", "conda:7126", *filter(None, [RECENT])])
 def test_one_suite_runs_on_every_build(real, build):
     eagle = DRAFTER.replace("small", "eagle") + 'kind = "eagle3"\n'
-    lab = real(DRAFTER + NGRAM + eagle)
+    lab = real(DRAFTER + NGRAM + eagle * (build != RECENT))
     status, output = lab.pytest("-m", "final or curves", f"--specdec-server={build}")
     assert status == 0, output
     cells = lab.cells()
-    assert cells["t-Q8_0-eagle-Q8_0-k3"]["status"] == "absent"
+    assert build == RECENT or cells["t-Q8_0-eagle-Q8_0-k3"]["status"] == "absent"
     assert cells["t-Q8_0-ngram-k3"]["status"] == ("absent" if build == "conda:7126" else "ok")
     cell = cells[CELL]
     assert (cell["n"], cell["k_effective"], cell["alpha"] > 0.3) == (3, 3, True)
@@ -98,6 +101,7 @@ def test_one_suite_runs_on_every_build(real, build):
         assert len(record["tokens"]) >= record["token_count"] - 3
 
 
+@pytest.mark.alone
 @pytest.mark.skipif(psutil.cpu_count(logical=False) < 2, reason="one thread never spins")
 def test_a_waiting_server_stays_off_the_cpu(real, monkeypatch):
     states, generate = [], Client.generate
@@ -114,7 +118,7 @@ def test_a_waiting_server_stays_off_the_cpu(real, monkeypatch):
     assert states == [[False, True]] * 2
 
 
-def test_every_ngram_kind_and_mtp_without_a_head(real):
+def test_every_ngram_kind_and_mtp_without_a_head(real, server):
     kinds = ("ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache", "mtp")
     drafters = "".join(
         f'[[target.drafter]]\nname = "{k}"\nkind = "{k}"\nlookup = 3\n' for k in kinds
@@ -124,34 +128,34 @@ def test_every_ngram_kind_and_mtp_without_a_head(real):
         texts=["red, cat, dog, hen, " * 6 + "red, cat,"],
         target=f"{TARGET}\nraw = true",
     )
-    *ngrams, mtp = list(lab.run(server=NEWEST).values())[1:]
+    *ngrams, mtp = list(lab.run(server=server).values())[1:]
     assert all(cell["draft_n_accepted"] > 0 and cell["lossless"] == "identical" for cell in ngrams)
     assert ([cell["k_effective"] for cell in ngrams[:3]], mtp["status"]) == ([3, 3, 3], "absent")
 
 
-def test_another_vocabulary_fails_the_cell_and_the_doctor_says_so(real):
+def test_another_vocabulary_fails_the_cell_and_the_doctor_says_so(real, server):
     lab = real(DRAFTER.replace(SMOL, GPT2), texts=TEXTS[:1])
-    assert "vocab" in lab.run(server=NEWEST)["t-Q8_0-small-Q8_0-k3"]["reason"]
-    status, output = lab.specdec("doctor", "--server", NEWEST)
+    assert "vocab" in lab.run(server=server)["t-Q8_0-small-Q8_0-k3"]["reason"]
+    status, output = lab.specdec("doctor", "--server", server)
     assert (status, "incompatible vocabularies" in " ".join(output.split())) == (1, True)
 
 
-def test_a_wrong_token_is_lossy_by_the_real_margins(real):
+def test_a_wrong_token_is_lossy_by_the_real_margins(real, server):
     lab = real(tables='[measure]\nservers = "swap"', texts=TEXTS[:1])
-    found = lab.run(server=proxy(lab, wrong_token_at=12))[CELL]["losslessness"]
+    found = lab.run(server=proxy(lab, server, wrong_token_at=12))[CELL]["losslessness"]
     assert (found["verdict"], found["worst"]["divergence"]["margin"] > 2) == ("lossy", True)
     assert 0 < found["noise"] < 0.3
 
 
-def test_the_gate_sees_fewer_tokens_per_round_against_a_stored_baseline(real):
+def test_the_gate_sees_fewer_tokens_per_round_against_a_stored_baseline(real, server):
     texts = [f"Count: {start}, {start + 1}, {start + 2}," for start in range(6)]
     lab = real(
         tables="[gate]\nlaunches = 2\nprompts_per_launch = 3",
         texts=texts,
         target=f"{TARGET}\nraw = true",
     )
-    lab.run(server=NEWEST)
-    cell = lab.gate(lab.out, server=proxy(lab, tokens_per_round=0.4))[CELL]
+    lab.run(server=server)
+    cell = lab.gate(lab.out, server=proxy(lab, server, tokens_per_round=0.4))[CELL]
     assert (cell["verdict"], cell["cause"]) == ("regressed", "acceptance")
 
 
@@ -169,14 +173,14 @@ def test_bisect_finds_the_build_that_drops_a_drafter(real):
     ]
 
 
-def test_sampling_and_a_second_turn(real):
+def test_sampling_and_a_second_turn(real, server):
     lab = real(decoding="temperature = 0.8\nreasoning = true")
     lab.prompts(0, {"turns": ["Name a fruit.", "Name another."]})
-    cell = lab.run(server=NEWEST)[CELL]
+    cell = lab.run(server=server)[CELL]
     assert (cell["n"], cell["lossless"], cell["speedup"] > 0) == (2, "unknown", True)
 
 
-def test_replay_predicts_a_real_run(real):
+def test_replay_predicts_a_real_run(real, server):
     texts = [f"Day {day} of the trip began with" for day in range(10)]
     lab = real(
         DRAFTER.replace(SMOL, GPT2),
@@ -185,20 +189,20 @@ def test_replay_predicts_a_real_run(real):
         target=TARGET.replace(SMOL, "openai-community/gpt2"),
     )
     name = CELL.replace("k3", "k2")
-    early = lab.run("ksweep", server=NEWEST, precision=0.9)[name]
-    measured = lab.run("ksweep", server=NEWEST)[name]
+    early = lab.run("ksweep", server=server, precision=0.9)[name]
+    measured = lab.run("ksweep", server=server)[name]
     assert (early["predicted"], measured["predicted"]) == (True, False)
     assert early["tokens_per_round"] == pytest.approx(measured["tokens_per_round"], rel=0.05)
 
 
-def test_tune(real):
+def test_tune(real, server):
     lab = real(
         NGRAM,
         texts=[f"{word}, cat, dog, hen, " * 4 + word for word in ("red", "green", "blue", "black")],
         target=f"{TARGET}\nraw = true",
     )
     status, _ = lab.specdec(
-        "tune", "--server", NEWEST, "--k", "2,4", "--budget", "10s", "--out", lab.out
+        "tune", "--server", server, "--k", "2,4", "--budget", "10s", "--out", lab.out
     )
     found = lab.read("tune.json")["targets"][0]
     assert (status, found["lossless"], "llama-server -m" in found["command"]) == (
@@ -208,12 +212,12 @@ def test_tune(real):
     )
 
 
-def test_every_workload_experiment_on_raw_prompts(real):
+def test_every_workload_experiment_on_raw_prompts(real, server):
     tables = "[workload]\nseeds = 1\nsubset = 2\nconcurrency = 2\n"
     tables += "lengths = [128, 1024]\nlength_prompts = 2"
     texts = ["The cat sat on", "A cat sat upon", "Interest rates rose", "def main():"]
     lab = real(DRAFTER.replace(SMOL, GPT2), tables, texts=texts, target=TARGET.replace(SMOL, GPT2))
-    cells = lab.run("workload", server=NEWEST)
+    cells = lab.run("workload", server=server)
     assert len(cells[f"{CELL}-synthetic"]["synthetic"]) == 4
     look_alike = cells[f"{CELL}-diversity"]["selection"]["subsets"]["look-alike"]
     assert set(look_alike) == {"prompts-00000", "prompts-00001"}

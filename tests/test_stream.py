@@ -1,15 +1,16 @@
 """Streams as real builds sent them: (token, text, predicted_n, draft_n, draft_n_accepted)."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_specdec.analysis.replay import replay
+from pytest_specdec.engines.llamacpp.stream import read_stream
 from pytest_specdec.errors import RequestError
-from pytest_specdec.server.stream import read_stream
-from tests.support.standin import play_rounds, stream_body
+from tests.support.standin import CAPTURES, play_rounds, stream_body
 
 
 def body(chunks, stop, final_n=None):
@@ -93,3 +94,18 @@ def test_replay_is_exact_when_the_long_run_saw_every_position(seed, k):
     rounds, _ = played(seed, 64, k)
     replayed = replay(played(seed, 64, 64)[1], k, unseen=0.5)
     assert (replayed.rounds, replayed.drafted) == (len(rounds), sum(d for d, _ in rounds))
+
+
+@pytest.mark.parametrize(
+    ("kind", "longest"), [("eagle3", 10), ("dflash", 6), ("dspark", 7), ("mtp", 2), ("chain", 2)]
+)
+def test_a_captured_stream_of_each_kind_adds_up_to_the_servers_own_log(kind, longest):
+    reply = read_stream((CAPTURES / f"{kind}.stream").read_bytes(), 10)
+    log = (CAPTURES / f"{kind}.log").read_text()
+    accepted, drafted = map(int, re.search(r"(\d+) accepted / +(\d+) generated", log).groups())
+    assert (sum(reply.accepted), sum(reply.drafted), max(reply.drafted)) == (
+        accepted,
+        drafted,
+        longest,
+    )
+    assert reply.rounds + accepted + 1 == len(reply.tokens) == 16

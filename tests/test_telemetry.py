@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from pytest_specdec.server import nvidia
+from pytest_specdec.machine import nvidia
 from tests.support.lab import CELL
 
 MIB = 2**20
@@ -103,3 +103,8 @@ def test_a_build_that_leaves_the_gpu_idle_is_reported(lab, nvml):
 def test_cuda_visible_devices(nvml, monkeypatch, setting, cards):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
     assert nvidia.visible_cards() == list(cards)
+
+
+def test_cudas_order_is_not_taken_for_nvmls(nvml, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert nvidia.cards_named(["NVIDIA b", "NVIDIA a"]) == ["b", "a"]

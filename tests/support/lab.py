@@ -1,21 +1,25 @@
 """A folder with models, prompts, builds and a suite, and the ways to run it."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import gguf
 import numpy as np
 import psutil
+import pytest
+import statsmodels.regression.linear_model  # noqa: F401  (once, and not in every fork)
 from click.testing import CliRunner
 
 from pytest_specdec.cli import main
+from pytest_specdec.jobs.job import open_job
 from pytest_specdec.jobs.options import Options
 from pytest_specdec.jobs.publish import conclude_run
 from pytest_specdec.jobs.session import Session
-from pytest_specdec.jobs.standalone import open_workbench
 from pytest_specdec.suite import cells_of, load_suite
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +32,7 @@ def write_gguf(path, architecture="llama", vocabulary=300, tensors=("weight",), 
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(Path(path).name)
     for key, value in ({"context_length": 4096, "block_count": 2} | numbers).items():
-        writer.add_uint32(f"{architecture}.{key}", value)
+        writer.add_uint32(f"{architecture}.{key.replace('__', '.')}", value)
     writer.add_tokenizer_model("gpt2")
     writer.add_token_list([f"t{index}" for index in range(vocabulary)])
     writer.add_token_types([3] * 40 + [1] * (vocabulary - 40))
@@ -69,6 +73,28 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def forked(main, arguments):
+    """The exit status and the output."""
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
+        if not (pid := os.fork()):
+            status = 99
+            try:
+                for descriptor in (1, 2):
+                    os.dup2(output.fileno(), descriptor)
+                sys.stdout, sys.stderr = (os.fdopen(d, "w", 1, closefd=False) for d in (1, 2))
+                status = int(main(arguments))
+            finally:
+                sys.stdout.flush()
+                os._exit(status)
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        output.seek(0)
+        return status, output.read()
+
+
+def flat(text):
+    return " ".join(text.split())
 
 
 class Lab:
@@ -117,8 +143,8 @@ class Lab:
         suite = load_suite(str(self.folder / "specdec.toml"))
         options = Options(**{"root": self.folder, "out": self.out} | options)
         cells = [cell for campaign in campaigns or ["final"] for cell in cells_of(suite, campaign)]
-        with open_workbench(suite, options) as bench:
-            session = Session(bench, cells)
+        with open_job(suite, options) as job:
+            session = Session(job, cells)
             session.prepare()
             for cell in cells:
                 session.result(cell)
@@ -155,7 +181,11 @@ class Lab:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, cwd=self.folder, **pipes, **settings)
 
-    def pytest(self, *arguments, **settings):
+    def pytest(self, *arguments):
+        """In a copy of this process, which has the slow imports behind it."""
+        return forked(pytest.main, ["bench_cases", f"--specdec-out={self.out}", *arguments])
+
+    def pytest_anew(self, *arguments, **settings):
         process = self.start_pytest(*arguments, **settings)
         output = process.communicate(timeout=600)[0]
         return process.returncode, output

@@ -5,8 +5,8 @@ import sys
 
 import httpx
 
-from pytest_specdec.server.process import free_port
-from pytest_specdec.server.stream import read_stream
+from pytest_specdec.engines.llamacpp.stream import read_stream
+from pytest_specdec.machine.process import free_port
 from tests.support.standin import serve, stream_body
 
 

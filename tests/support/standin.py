@@ -4,36 +4,40 @@ sleeping. Standard library only, so that it starts quickly."""
 import json
 import os
 import random
+import re
 import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 from pathlib import Path
 
 END_OF_TEXT, REPLY_STARTS, BYTE_OFFSET = 2, 1, 3
 NEAR_TIE, WRONG = 1, 2  # the token so many ids above the best one is that
-KINDS = (
-    "none,draft-simple,draft-eagle3,draft-dflash,draft-dspark,draft-mtp,draft-novel,"
-    "ngram-simple,ngram-map-k,ngram-map-k4v,ngram-mod,ngram-cache"
-)
+CAPTURES = Path(__file__).parents[1] / "data" / "82bb48500"
 DEFAULTS = {"token_ms": 20.0, "round_ms": 30.0, "prefill_ms": 1.0, "agreement": 0.7, "spread": 0.2}
-_FLAGS = """-m, --model FNAME|--host HOST|--port PORT|-c, --ctx-size N|-np, --parallel N
--t, --threads N|-tb, --threads-batch N|-dev, --device DEV|-ngl, --gpu-layers N|--list-devices
--cram, --cache-ram N|-fit, --fit [on,off]|--jinja|-rea, --reasoning [on,off]|-fa, --flash-attn X
---spec-draft-model, -md FNAME|--spec-draft-device, -devd DEV|--spec-draft-ngl, -ngld N
---spec-draft-threads, -td N|--spec-draft-threads-batch, -tbd N|--spec-draft-n-min N
---spec-ngram-simple-size-n N|--spec-ngram-simple-size-m N|--spec-ngram-mod-n-max N
---spec-ngram-mod-n-min N|--spec-ngram-mod-n-match N|--spec-ngram-map-k-size-m N"""
 
 
 def help_text(build):
-    lines = [f"{flag:<40}a setting" for flag in _FLAGS.replace("\n", "|").split("|")]
-    lines += [
-        f"--spec-type {build.get('kinds', KINDS)}\n{'':40}types to use (default: none)",
-        f"{'--spec-draft-n-max N':<40}tokens to draft (default: {build.get('default_k', 3)})",
-        f"{'--spec-draft-p-min P':<40}least probability (default: {build.get('default_p', 0):.2f})",
-        f"{'--draft, --draft-max N':<40}the argument has been removed. use --spec-draft-n-max",
-    ]
-    return "\n".join(lines)
+    """The real build's, with the kinds and defaults that a test wants."""
+    text = (CAPTURES / "help.txt").read_text()
+    changes = {
+        r"(?<=\n--spec-type )\S+": build.get("kinds", r"\g<0>,draft-novel"),
+        r"(--spec-draft-n-max N .*default: )3": rf"\g<1>{build.get('default_k', 3)}",
+        r"(draft-p-min P .*default: )0.00": rf"\g<1>{build.get('default_p', 0):.2f}",
+    }
+    for pattern, new in changes.items():
+        text = re.sub(pattern, new, text)
+    return text
+
+
+def captured_start(kind, k):
+    """What the real build logs about a kind as it starts, and the k that it then uses."""
+    path = CAPTURES / f"{kind.removeprefix('draft-')}.log"
+    start = path.read_text().partition("listening on")[0] if path.exists() else ""
+    clamped = re.search(r".*clamping to (\d+)\n", start)
+    if clamped and k <= int(clamped[1]):
+        return start.replace(clamped[0], ""), k
+    return start, int(clamped[1]) if clamped else k
 
 
 def advance(state, token):
@@ -91,10 +95,11 @@ def text_of(tokens):
 class Model:
     def __init__(self, build, folder, arguments):
         def given(flag, default=None):
-            return arguments[arguments.index(flag) + 1] if flag in arguments else default
+            values = (value for word, value in pairwise(arguments) if word == flag)
+            return [default, *values][-1]
 
         self.build, self.folder = build, folder
-        self.kind = given("--spec-type")
+        self.kind = given("--spec-type", build.get("always_drafts"))
         k = given("--spec-draft-n-max") or given("--spec-ngram-simple-size-m")
         self.k = int(k or build.get("default_k", 3)) if self.kind else 0
         p_min = float(given("--spec-draft-p-min", build.get("default_p", 0)))
@@ -104,9 +109,8 @@ class Model:
         self.truth = DEFAULTS | build | build.get("cells", {}).get(key, {})
         self.truth["agreement"] -= self.truth.get("p_min_costs", 0) * p_min
         self.luck = random.gauss(1, self.truth.get("launch_sd", 0))
-        if self.kind in ("draft-dflash", "draft-dspark") and self.k > build.get("block", 99):
-            self.k = build["block"]
-            print(f"requested draft size exceeds the trained block size 8 -- clamping to {self.k}")
+        said, self.k = captured_start(self.kind or "", self.k)
+        print(said)
 
     def faults(self):
         """Read at each request, so that a test can change them without changing the build."""
@@ -161,7 +165,12 @@ class Model:
         rounds = play_rounds(state_of(prompt), len(tokens), k, truth["agreement"], truth["spread"])
         if self.kind and truth.get("plain_pass_between"):
             rounds = [(k, 1), (0, 0)] * (len(tokens) // 3) + [(0, 0)] * 2 if k < 4 else rounds
-        each = truth["round_ms"] + truth.get("ms_per_k", 0) * k if k else truth["token_ms"]
+        fast = truth.get("fast_on", "\0") in asked and self.kind
+        each = (
+            truth["round_ms"] / (6 if fast else 1) + truth.get("ms_per_k", 0) * k
+            if k
+            else truth["token_ms"]
+        )
         noise = self.luck * random.gauss(1, truth.get("noise_sd", 0))
         timings = {
             "prompt_n": len(prompt),
@@ -196,6 +205,10 @@ class Model:
         if fault["do"] == "crash":
             print("GGML_ASSERT(drafts are sane) failed", flush=True)
             os._exit(134)
+        if fault["do"] == "send":
+            return 200, fault["body"]
+        if fault["do"] == "ping":
+            return 200, (time.sleep(0.1) or ":\n\n" for _ in range(36_000))
         if fault["do"] == "hang":
             time.sleep(3600)
         return 500, {"error": {"message": "it went wrong"}}
@@ -223,8 +236,13 @@ def serve(port, answer):
             )
 
         def reply(self, status, body):
-            data = (body if isinstance(body, str) else json.dumps(body)).encode()
             self.send_response(status)
+            if not isinstance(body, str | dict | list):
+                self.end_headers()
+                for part in body:
+                    self.wfile.write(part.encode())
+                return
+            data = (body if isinstance(body, str) else json.dumps(body)).encode()
             self.send_header("content-length", str(len(data)))
             self.end_headers()
             self.wfile.write(data)
@@ -240,15 +258,18 @@ def main(build):
     arguments, folder = sys.argv[1:], Path(sys.argv[0]).parent
     sys.stdout.reconfigure(line_buffering=True)
     if "--help" in arguments:
-        return print(help_text(build))
+        print(help_text(build))
+        sys.exit(build.get("help_status", 0))
     if "--list-devices" in arguments:
         return print("\n  ".join(["Available devices:", *build.get("devices", [])]))
+    features = f"system_info: CPU : {build.get('features', 'AVX = 1 | AVX2 = 1 | NEON = 1')} |"
+    if os.devnull in arguments:
+        sys.exit(features if "-lv" in arguments else "failed to load the model")
     model = Model(build, folder, arguments)
     environment = [name for name in os.environ if name.startswith("LLAMA_")]
     cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     model.note(event="start", arguments=arguments, environment=environment, cpus=cpus)
-    print("system_info: CPU : AVX = 1 | AVX2 = 1 | NEON = 1 |")
     if build.get("wont_start_with", "\0") in " ".join(arguments):
-        sys.exit("error loading model: tensor 'blk.0' is missing")
+        sys.exit(build.get("last_words", "error loading model: tensor 'blk.0' is missing"))
     port = int(arguments[arguments.index("--port") + 1])
     return serve(port, lambda path, body: model.answer(path, body) if body else (200, {}))
