@@ -10,7 +10,7 @@ class Campaign:
     meaning: str
     table: str  # the suite's table that chooses its cells
     k: tuple[int, ...] | None = None  # in place of each drafter's own
-    schedule: Literal["prompts", "gate"] = "prompts"
+    schedule: Literal["prompts", "gate", "probes"] = "prompts"
     sections: tuple[str, ...]  # of the report
     reads_from: str | None = None  # whose runs can answer it too, under a precision
 
@@ -56,6 +56,13 @@ CAMPAIGNS = {
             meaning="synthetic and look-alike prompts, concurrent users, long inputs",
             table="workload",
             sections=("workloads",),
+        ),
+        Campaign(
+            name="health",
+            meaning="faults that depend on a server's past or its neighbours",
+            table="health",
+            schedule="probes",
+            sections=("health",),
         ),
     )
 }

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import psutil
 
     from pytest_specdec.machine.device import Device
-    from pytest_specdec.records import Finding, Hardware, Launch, ModelFile, Reply, RunConfig
+    from pytest_specdec.records import Finding, Hardware, Launch, ModelFile, Reply, RunConfig, Slice
     from pytest_specdec.suite import Cell, Suite
     from pytest_specdec.suite.kinds import Kind
 
@@ -33,6 +33,8 @@ class Capabilities:
     logprobs: bool = True
     prompt_cache: bool = True
     chat_template: bool = True
+    chat_route: bool = True  # without it, a chat request goes as its template's tokens
+    restarts: bool = True  # so that it can be had fresh
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +43,12 @@ class Request:
     max_tokens: int
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the server's own for the rest
     cached: bool = False
+    chat: Mapping[str, Any] | None = None  # sent as a client would, in place of `ids`
+    greedy: bool = False  # with none of the server's own samplers
+    stop: tuple[str, ...] = ()
+    pattern: str | None = None  # a class of characters that the reply is held to
+    alongside: bool = False  # sent at the same time as the request after it
+    cancelled: bool = False  # the client hangs up after a few tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +82,12 @@ class Endpoint(Protocol):
     def generate(self, request: Request) -> Reply:
         """The timed request."""
 
+    def time_slice(self, request: Request) -> tuple[Slice, list[int]]:
+        """The time of each round, without `launch` and `turn`; and the tokens, up to any end."""
+
+    def abandon(self, request: Request) -> None:
+        """Sends it, and hangs up in the middle of the reply."""
+
     def with_every_id(self, request: Request, reply: AnyReply) -> AnyReply:
         """Fills the gaps of a reply that has `lost_ids`, untimed."""
 
@@ -82,7 +96,14 @@ class Endpoint(Protocol):
     ) -> Continuation:
         """With `top`, it gives so many log-probabilities, and goes past the end of text."""
 
-    def top_logprobs(self, ids: list[int], count: int, *, cached: bool = True) -> TopLogprobs: ...
+    def top_logprobs(
+        self,
+        ids: list[int],
+        count: int,
+        *,
+        cached: bool = True,
+        penalties: Mapping[str, Any] | None = None,
+    ) -> TopLogprobs: ...
 
     def why_gone(self, within: float = 0) -> str | None:
         """None while the server lives."""
@@ -139,6 +160,9 @@ class Launcher:
     draft: Weights = Weights()
     kind: Kind | None = None
     k_limit: int | None = None
+    k_flag: str | None = None
+    diff: str | None = None
+    suggestions: list[str] = field(default_factory=list)
     overrides: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -189,6 +213,9 @@ class Engine(Protocol):
     def examine(self, cells: Sequence[Cell], download: bool) -> Iterator[Diagnosis | Cell]:
         """What shows without a launch, and each cell that is fit to try."""
 
+    def drafters_to_try(self, baseline: Cell) -> list[dict[str, Any]]:
+        """For the user's own server: [[target.drafter]] tables that might beat its setting."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Meaning:
@@ -211,10 +238,21 @@ class EngineModule(Protocol):
 
     def builds_between(self, good: str, bad: str) -> list[str]: ...
 
+    def without_secrets(self, command: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The command to keep in a file, and the variables to set in place of what it lost."""
+
+    def script_of(self, config: RunConfig, requests: Sequence[Request], title: str) -> str:
+        """A shell script that sends the last request to a fresh server, and then all of them."""
+
     def without_pins(self, config: RunConfig) -> str:
         """`to_paste`, for a run that was stored without it."""
 
     def greedy_request(self, ids: list[int], max_tokens: int) -> dict[str, Any]: ...
+
+    def ngram_replay(
+        self, kind: str, lookup: int, k: int, prompt: list[int], reply: list[int], limit: int
+    ) -> tuple[list[int], list[int]] | None:
+        """What each round of a greedy reply would draft and keep. None for another kind."""
 
     def how_to_repeat(self, config: RunConfig, body: str, portable: bool = False) -> str:
         """Shell lines that start the run's server and post `body`, which may be @file."""

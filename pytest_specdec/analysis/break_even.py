@@ -43,6 +43,8 @@ def fit_line(whole: Sample) -> Line:
     # Paired, so drift that the baseline and the cell share cancels.
     gap = sample.base_speed - base - residual
     noise = Noise(float(gap @ gap) / (n - 2) / n + from_slope, n - 2)
+    if sample.conversations < n:
+        noise = sample.noise_of(gap) + Noise(from_slope, max(1, sample.conversations - 2))
     return Line(
         alpha_be=alpha_be,
         interval=(noise + sample.shared_noise.times(base)).times(1 / beta).around(alpha_be),
@@ -64,5 +66,5 @@ def cost_model(sample: Sample) -> tuple[float | None, Interval | None]:
     per_round = rounds / rounds.mean()
     influence = cost / depth * (base / base.mean() + seconds / seconds.mean() - per_round)
     influence -= alpha_be * (sample.drafted / sample.drafted.mean() - per_round)
-    noise = Noise.of_mean(influence) + sample.shared_noise.times(cost / depth)
+    noise = sample.noise_of(influence) + sample.shared_noise.times(cost / depth)
     return alpha_be, noise.around(alpha_be)

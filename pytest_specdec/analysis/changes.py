@@ -11,6 +11,13 @@ from numpy.typing import NDArray
 
 from pytest_specdec.analysis.intervals import Floats, Noise
 from pytest_specdec.analysis.sample import Pair
+from pytest_specdec.analysis.slices import (
+    SlicePair,
+    Timing,
+    disagrees,
+    prefill_gain,
+    round_time_gain,
+)
 from pytest_specdec.records import StoredCell
 
 Estimate = tuple[float, Noise]
@@ -29,11 +36,20 @@ class Changes:
     stored_noise: Noise = field(default_factory=Noise)
     # Of a stored run with too few to know their luck, which is then taken to be like ours.
     stored_launches: float = math.inf
+    # From slices, one for each launch. NaN where they can't tell.
+    sliced_rounds: Floats = field(default_factory=lambda: np.zeros(0))
+    sliced_prefill: Floats = field(default_factory=lambda: np.zeros(0))
 
     @classmethod
-    def between(cls, pairs: Sequence[Pair]) -> "Changes":
+    def between(cls, pairs: Sequence[Pair], slices: Sequence[SlicePair] = ()) -> "Changes":
         """From pairs of the new build's record and the old one's."""
+        launches = [
+            ([s for s in slices if s[0].launch == name], [p for p in pairs if p[0].launch == name])
+            for name in dict.fromkeys(new.launch for new, _ in pairs)
+        ]
         return cls(
+            sliced_rounds=np.array([round_time_gain(*own) for own in launches]),
+            sliced_prefill=np.array([prefill_gain(*own) for own in launches]),
             launch=_in_order([new.launch for new, _ in pairs]),
             prompt=_in_order([new.content for new, _ in pairs]),
             per_round=np.log([n.tokens_per_round / o.tokens_per_round for n, o in pairs]),
@@ -74,7 +90,35 @@ class Changes:
         return float(values.mean()), Noise.of_mean(values)
 
     def headline(self, look: int) -> Estimate:
-        return self.acceptance(look) if self.speed is None else self.over_launches(self.speed, look)
+        counts, noise = self.acceptance(look)
+        if self.speed is None:
+            return counts, noise
+        if self.timing(look).method == "replies":
+            return self.over_launches(self.speed, look)
+        rounds = self.sliced_rounds[:look]
+        rounds = rounds[np.isfinite(rounds)]
+        return counts + float(rounds.mean()), noise + Noise.of_mean(rounds)
+
+    def first_token(self, look: int) -> Estimate:
+        assert self.prefill is not None
+        if self._timing(self.sliced_prefill, self.prefill, look).method == "replies":
+            return self.over_launches(self.prefill, look)
+        gains = self.sliced_prefill[:look]
+        return float(np.nanmean(gains)), Noise.of_mean(gains[np.isfinite(gains)])
+
+    def timing(self, look: int) -> Timing:
+        if self.speed is None:
+            return Timing()
+        return self._timing(self.sliced_rounds, self.speed - self.per_round, look)
+
+    def _timing(self, sliced: Floats, whole: Floats, look: int) -> Timing:
+        known = np.flatnonzero(np.isfinite(sliced[:look]))
+        if len(known) < 0.7 * look:
+            return Timing()
+        gaps = (np.bincount(self.launch, whole) / np.bincount(self.launch))[known] - sliced[known]
+        if disagrees(float(gaps.mean()), Noise.of_mean(gaps)):
+            return Timing(disagreement=math.expm1(gaps.mean()))
+        return Timing("slices")
 
 
 def _in_order(names: list[str]) -> NDArray[Any]:

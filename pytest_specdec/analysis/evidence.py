@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from pytest_specdec.analysis.sample import Pair, lost_prompts
-from pytest_specdec.records import Entry, Run
+from pytest_specdec.analysis.sample import Pair, lost_prompts, paired
+from pytest_specdec.records import Entry, Record, Run
+from pytest_specdec.records.replies import GREEDY
 
 LoadRun = Callable[[str | None], Run | None]
 
@@ -21,8 +22,11 @@ def shortfall(
     timed = {(record.block, record.prompt) for record, _ in pairs}
     answered = {prompt for _, prompt in timed} | lost_prompts(run, pairs).keys()
     audited = {audit.prompt for audit in run.audits} if run is not baseline else set()
-    stopped_early = entry.precision or entry.gate or entry.campaign in ("search", "tune")
-    gave_up = len(timed) >= 12 and not any(record.draft_n for record in run.records)
+    audited -= {record.prompt for record, _ in paired(run, baseline, with_greedy=True)}
+    stopped_early = (
+        entry.precision or entry.budget or entry.gate or entry.campaign in ("search", "tune")
+    )
+    gave_up = (len(timed) >= 12 or entry.evidence) and not any(r.draft_n for r in run.records)
     short = not (stopped_early or gave_up) and len(answered) < run.config.prompt_count
     if short or audited - answered or not (answered or entry.evidence):
         file = min(run, baseline, key=lambda own: len(own.records)).name
@@ -31,7 +35,7 @@ def shortfall(
 
 
 def unaudited(run: Run, reference: Run, pairs: Sequence[Pair], counted: bool) -> str | None:
-    if counted or run.config.decoding["temperature"] > 0:
+    if counted or run.config.decoding.get("temperature"):
         return None
     audits = {(audit.block, audit.prompt): audit for audit in run.audits}
     if any((record.block, record.prompt) not in audits for record, _ in pairs):
@@ -42,3 +46,9 @@ def unaudited(run: Run, reference: Run, pairs: Sequence[Pair], counted: bool) ->
     if weighed and not any(calibration.shifts for calibration in reference.calibrations):
         return f"runs/{reference.name}/calibrations.jsonl has lost lines"
     return None
+
+
+def predates_sampled_audits(record: Record, run: Run) -> bool:
+    """The first release didn't note a reply's samplers, without which it can't be judged."""
+    sampled = run.config.decoding.get("temperature") and record.variant != GREEDY
+    return bool(sampled) and record.sampling is None and not run.config.to_paste

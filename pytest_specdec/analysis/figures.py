@@ -7,7 +7,7 @@ import numpy as np
 from pytest_specdec.analysis.break_even import cost_model, fit_line
 from pytest_specdec.analysis.intervals import Interval, Noise, ratio_of_sums
 from pytest_specdec.analysis.sample import Sample
-from pytest_specdec.analysis.speedup import speedup, wall_speedup
+from pytest_specdec.analysis.speedup import speedup, wall_speedup, wall_times
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,10 @@ class Speed:
     wall_speedup_ci: Interval | None = None
     time_saved: float | None = None
     time_saved_ci: Interval | None = None
+    conversations: int = 0
+    prefill_share: float | None = None  # of the baseline's time
+    prefill_time_saved: float | None = None
+    decode_time_saved: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +69,13 @@ def baseline_figures(sample: Sample) -> Figures:
     return Figures(**vars(_own_speed(sample))) if len(sample) else Figures()
 
 
+def lone_figures(sample: Sample) -> Figures:
+    """Of a server that drafts, and has no baseline."""
+    if not len(sample):
+        return Figures()
+    return Figures(**vars(_own_speed(sample)), **vars(_acceptance(sample)))
+
+
 def cell_figures(sample: Sample, population: int | None = None) -> Figures:
     if not len(sample):
         return Figures()
@@ -75,6 +86,7 @@ def cell_figures(sample: Sample, population: int | None = None) -> Figures:
 def _own_speed(sample: Sample) -> Speed:
     return Speed(
         n=len(sample),
+        conversations=sample.conversations,
         launches=sample.launches,
         tok_per_s=float(sample.speed.mean()),
         ttft_ms=float(sample.ttft_ms.mean()),
@@ -86,8 +98,15 @@ def _own_speed(sample: Sample) -> Speed:
 def _speed(sample: Sample, population: int | None) -> Speed:
     (ratio, noise), (wall, wall_noise) = speedup(sample, population), wall_speedup(sample)
     ratios, interval = sample.speed / sample.base_speed, wall_noise.around_ratio(wall)
+    (before, after), prefills = (
+        wall_times(sample),
+        (sample.base_ttft_ms.sum(), sample.ttft_ms.sum()),
+    )
     return replace(
         _own_speed(sample),
+        prefill_share=float(prefills[0] / before.sum()),
+        prefill_time_saved=float(1 - prefills[1] / prefills[0]) if prefills[0] else None,
+        decode_time_saved=float(1 - (after.sum() - prefills[1]) / (before.sum() - prefills[0])),
         baseline_tok_per_s=float(sample.base_speed.mean()),
         baseline_ttft_ms=float(sample.base_ttft_ms.mean()),
         speedup=ratio,
@@ -116,7 +135,7 @@ def _acceptance(sample: Sample) -> Acceptance:
     return replace(
         totals,
         alpha=float(alphas.mean()),
-        alpha_ci=_share_interval(float(alphas.mean()), Noise.of_mean(alphas)),
+        alpha_ci=_share_interval(float(alphas.mean()), drafting.noise_of(alphas)),
         alpha_pooled=float(drafting.accepted.sum() / drafting.drafted.sum()),
         acceptance_by_position=[share for share, _ in curve] or None,
         acceptance_by_position_ci=[_share_interval(*point) for point in curve] or None,

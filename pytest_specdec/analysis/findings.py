@@ -17,8 +17,10 @@ def is_ngram(kind: str | None) -> bool:
 
 def may_draft_nothing(kind: str | None, p_min: float | str | None, config: RunConfig) -> bool:
     """An n-gram drafter may find nothing, and a threshold may let nothing through."""
-    threshold = config.defaults.get("p-min", "0") != "0" if p_min == "server" else bool(p_min)
-    return is_ngram(kind) or threshold
+    left_open = p_min == "server" or config.as_typed
+    threshold = config.defaults.get("p-min", "0") != "0" if left_open else bool(p_min)
+    alone = kind == "unknown" and config.baseline_run is None  # nobody said that it speculates
+    return is_ngram(kind) or threshold or alone
 
 
 def speculation_only_errors(run: Run, baseline: Run) -> list[Failure]:
@@ -33,7 +35,23 @@ def speculation_only_errors(run: Run, baseline: Run) -> list[Failure]:
 
 def findings_of(run: Run, baseline: Run, pairs: Sequence[Pair]) -> list[Finding]:
     told = (finding for launch in run.launches for finding in launch.findings)
-    return list(dict.fromkeys([*_errors(run, baseline, pairs), *_damage(run), *told]))
+    found = [*_errors(run, baseline, pairs), *_damage(run), *told, *run.findings]
+    return list(dict.fromkeys([*found, *_crowding(run, baseline)]))
+
+
+def _crowding(run: Run, baseline: Run) -> Iterator[Finding]:
+    """A server that fits itself to the memory pays for its drafter with layers or context."""
+    for name, what in (("gpu_layers", "layers on the GPU"), ("ctx", "tokens of context")):
+        ours, theirs = (
+            [getattr(one, name) for one in own.launches if getattr(one, name)]
+            for own in (run, baseline)
+        )
+        if run.config.as_typed and ours and theirs and max(ours) < max(theirs):
+            yield Finding(
+                "fit",
+                f"Speculation costs memory: the server fits {max(ours):,} {what} with it, and "
+                f"{max(theirs):,} without. Use a smaller drafter, or a quantized KV cache.",
+            )
 
 
 def _errors(run: Run, baseline: Run, pairs: Sequence[Pair]) -> Iterator[Finding]:

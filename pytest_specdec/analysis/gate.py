@@ -7,8 +7,10 @@ from pytest_specdec.analysis.evidence import unaudited
 from pytest_specdec.analysis.gate_rule import GateCell, judge_group
 from pytest_specdec.analysis.result import CellResult, LoadRun, audited, cell_result
 from pytest_specdec.analysis.sample import paired, usable
+from pytest_specdec.analysis.slices import paired_slices
 from pytest_specdec.analysis.stored import differences, pairs_of
 from pytest_specdec.records import Entry, Finding, GateRule, Run, StoredBaseline, StoredCell
+from pytest_specdec.records.findings import OF_STATE
 
 _KNOWN_BEFORE = (
     "metric",
@@ -53,11 +55,20 @@ def gate_group(
         }
     return [
         _like_its_baseline(
-            replace(cell, findings=cell.findings + results["new", name].findings),
+            replace(
+                cell,
+                findings=cell.findings + _news(results["new", name], results.get(("old", name))),
+            ),
             cells.get(baseline),
         )
         for name, cell in cells.items()
     ]
+
+
+def _news(new: CellResult, old: CellResult | None) -> list[Finding]:
+    """Its findings, less the faults of state that the old build has too."""
+    known = {finding.kind for finding in old.findings} & set(OF_STATE) if old else set()
+    return [finding for finding in new.findings if finding.kind not in known]
 
 
 def _merged(known: GateCell, timed: GateCell | None) -> GateCell:
@@ -150,7 +161,7 @@ def _against_live(new: CellResult, old: CellResult | None, load: LoadRun) -> _Ca
         new_alpha=new.alpha_pooled,
     )
     cell = _with_faults(_with_output(cell, new, old.lossless), new, old.faults)
-    return _Case(cell, Changes.between(usable(pairs)))
+    return _Case(cell, Changes.between(usable(pairs), paired_slices(new_run, old_run)))
 
 
 def _unpaired(new: Run, old: Run) -> str | None:

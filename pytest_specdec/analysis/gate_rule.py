@@ -31,6 +31,8 @@ class GateCell:
     ttft_change_ci: Interval | None = None
     detectable: float | None = None
     more_prompts: int | None = None
+    timing: str = "replies"
+    disagreement: float | None = None
     launches: int = 0
     prompts: int = 0
     se: float | None = None
@@ -76,7 +78,7 @@ def _share_of_error(look: int, looks: int, final: bool) -> float:
 def _tests(changes: Changes, look: int) -> dict[str, Estimate]:
     tests = {"speed": changes.headline(look), "acceptance": changes.acceptance(look)}
     if changes.prefill is not None:
-        tests["prefill"] = changes.over_launches(changes.prefill, look)
+        tests["prefill"] = changes.first_token(look)
     return tests
 
 
@@ -153,6 +155,8 @@ def _describe(
             tests["acceptance"][1].around_ratio(math.exp(acceptance))
         ),
         round_time_change=None if changes.speed is None else math.expm1(acceptance - speed),
+        timing=changes.timing(look).method,
+        disagreement=changes.timing(look).disagreement,
         launches=look,
         prompts=prompts,
     )

@@ -7,6 +7,7 @@ from typing import Literal
 
 from scipy.special import bdtrc
 
+from pytest_specdec.analysis.draws import chance_of_lean
 from pytest_specdec.records import Audit, Calibration, Divergence
 
 _LEAST_NOISE = 0.05  # nats; a short calibration can miss the noise of a nearly exact target
@@ -65,8 +66,15 @@ def judge(audits: Sequence[Audit], calibrations: Sequence[Calibration], pairs: i
         ran_on = cases[0].divergence.kind == "past-end"
         how = "ran on past the end of text" if ran_on else "stopped before the end of text"
         return replace(found, verdict="lossy", reason=f"it {how}")
+    odds = [case.divergence.odds for case in cases if case.divergence.odds is not None]
+    if chance_of_lean(odds) < _FALSE_ALARM:
+        count = sum(value > 0 for value in odds)
+        reason = (
+            f"it took the less likely token in {count} of {len(odds)} differing draws, not half"
+        )
+        return replace(found, verdict="lossy", reason=reason)
     if margins and shifts:
-        found = _judge_margins(found, margins, shifts)
+        found = _judge_margins(found, margins, shifts, bool(odds))
         if found.verdict == "lossy":
             return found
     errors = [audit.error for audit in audits if audit.error]
@@ -81,13 +89,16 @@ def judge(audits: Sequence[Audit], calibrations: Sequence[Calibration], pairs: i
     return found
 
 
-def _judge_margins(found: Losslessness, margins: list[float], shifts: list[float]) -> Losslessness:
+def _judge_margins(
+    found: Losslessness, margins: list[float], shifts: list[float], sampled: bool
+) -> Losslessness:
     noise = max(_LEAST_NOISE, sum(shifts) / len(shifts))
     limit = margin_limit(noise, max(shifts), len(margins), found.prompts)
     found = replace(found, noise=noise, limit=limit)
     worst = max(margins)
     if worst > limit:
-        reason = f"a token was {worst:.2f} nats worse than the best; rounding explains {limit:.2f}"
+        beyond = "beyond what the samplers allow" if sampled else "worse than the best"
+        reason = f"a token was {worst:.2f} nats {beyond}; rounding explains {limit:.2f}"
         return replace(found, verdict="lossy", reason=reason)
     for nats, multiple, share in _TIERS:
         bar = max(nats, multiple * noise)
@@ -99,4 +110,7 @@ def _judge_margins(found: Losslessness, margins: list[float], shifts: list[float
         f"{found.diverged} of {found.prompts} replies differ, by {max(worst, 0):.2f} nats at most; "
         f"rounding explains {limit:.2f}"
     )
+    if sampled:
+        differ = f"{found.diverged} of {found.prompts} replies differ"
+        reason = f"{differ}, as they do when rounding moves a random draw"
     return replace(found, verdict="near-tie", reason=reason)

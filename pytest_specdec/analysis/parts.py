@@ -7,9 +7,10 @@ from pytest_specdec.analysis.batch_model import BestK
 from pytest_specdec.analysis.figures import Figures
 from pytest_specdec.analysis.lossless import Losslessness
 from pytest_specdec.analysis.resources import Telemetry
+from pytest_specdec.analysis.slices import Timing
 from pytest_specdec.analysis.thresholds import Check, Outcome, against
 from pytest_specdec.analysis.workloads import Gap, Serving
-from pytest_specdec.records import Entry, Finding, RunConfig
+from pytest_specdec.records import Entry, Finding, Record, RunConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,11 @@ class Basis:
     k_effective: int | None = None
     predicted: bool = False
     probes: int = 0
+    timing: Timing = field(default_factory=Timing)
+    sampled: bool = False
+    cached_share: float | None = None  # of the prompt tokens
+    loops: int = 0
+    without_loops: Figures | None = None
     seconds_per_token: list[float] = field(default_factory=list)
     prompt_tokens: float | None = None
     tokens_saved: int | None = None
@@ -57,6 +63,7 @@ class Basis:
 class Output:
     losslessness: Losslessness | None = None
     repeat_ids: list[int] = field(default_factory=list)  # the ids before the worst divergence
+    shown: list[Record] = field(default_factory=list)  # a few replies that can be coloured
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +77,7 @@ class Workloads:
 @dataclass(frozen=True, kw_only=True)
 class CellResult(Workloads, Output, Basis, Standing, Figures):
     by_domain: dict[str, Figures] = field(default_factory=dict)
+    domains_without_loops: dict[str, Figures] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     telemetry: Telemetry = field(default_factory=Telemetry)
 
@@ -86,8 +94,9 @@ class CellResult(Workloads, Output, Basis, Standing, Figures):
     @property
     def pays(self) -> Outcome:
         """By the time saved. A mean of rates gives one fast reply too much weight."""
-        return against(self.wall_speedup_ci, 1)
+        return against(self.advised.wall_speedup_ci, 1)
 
     @property
-    def sampled(self) -> bool:
-        return self.config is not None and self.config.decoding["temperature"] > 0
+    def advised(self) -> Figures:
+        """What advice goes by."""
+        return self.without_loops or self

@@ -1,14 +1,16 @@
 """Successive halving: most of the tokens go to the settings that are hard to tell apart."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
 from pytest_specdec.analysis.sample import Sample
-from pytest_specdec.analysis.speedup import wall_speedup
+from pytest_specdec.analysis.speedup import wall_gain, wall_speedup
 
 PROMPTS_PER_LAUNCH = 4
 CONFIRM_LAUNCHES = 6
+_DOUBT = 0.002
 _LAUNCHES_BY_SURVIVORS = ((17, 1), (9, 2), (5, 3), (3, 4), (2, 5))
 _T = TypeVar("_T")
 
@@ -32,3 +34,12 @@ def ranked(samples: Mapping[_T, Sample]) -> list[_T]:
     """Fastest first. They ran the same prompts beside one baseline."""
     timed = {setting: sample for setting, sample in samples.items() if len(sample)}
     return sorted(timed, key=lambda setting: -wall_speedup(timed[setting])[0])
+
+
+def clear_losers(samples: Mapping[_T, Sample]) -> list[_T]:
+    """Those that the first, the leader, beats beyond doubt. They leave before the heat ends."""
+    leader = next(iter(samples.values()), None)
+    gains = {setting: leader and wall_gain(sample, leader) for setting, sample in samples.items()}
+    return [
+        s for s, gain in gains.items() if gain and gain[1].chance_below(math.log(gain[0])) < _DOUBT
+    ]

@@ -7,21 +7,23 @@ import numpy as np
 
 from pytest_specdec.analysis import lossless, replay
 from pytest_specdec.analysis.batch_model import alpha_from_accepted, modelled_k
-from pytest_specdec.analysis.evidence import LoadRun, shortfall
-from pytest_specdec.analysis.figures import Figures, baseline_figures, cell_figures
+from pytest_specdec.analysis.evidence import LoadRun, predates_sampled_audits, shortfall
+from pytest_specdec.analysis.figures import Figures, baseline_figures, cell_figures, lone_figures
 from pytest_specdec.analysis.findings import (
     BASELINE_DRAFTS,
     findings_of,
     is_ngram,
     may_draft_nothing,
 )
+from pytest_specdec.analysis.loops import loops
 from pytest_specdec.analysis.lossless import Losslessness
 from pytest_specdec.analysis.parts import CellResult, Standing
 from pytest_specdec.analysis.resources import Telemetry, telemetry_of
 from pytest_specdec.analysis.sample import Pair, Sample, exclusions, lost_too_many, paired, usable
+from pytest_specdec.analysis.slices import timed_sample
 from pytest_specdec.analysis.thresholds import check_thresholds
 from pytest_specdec.analysis.workloads import serving, synthetic_gaps
-from pytest_specdec.records import Entry, Finding, Run
+from pytest_specdec.records import Entry, Finding, Record, Run
 
 __all__ = ["CellResult", "LoadRun", "Telemetry", "audited", "cell_result", "runs_of"]
 
@@ -29,7 +31,11 @@ __all__ = ["CellResult", "LoadRun", "Telemetry", "audited", "cell_result", "runs
 def runs_of(entry: Entry, load: LoadRun) -> tuple[Run, Run] | None:
     """The cell's, and its baseline's."""
     run = load(entry.run)
-    baseline = run and (run if entry.drafter is None else load(run.config.baseline_run))
+    baseline = run and (
+        run
+        if entry.drafter is None or not run.config.baseline_run
+        else load(run.config.baseline_run)
+    )
     return (run, baseline) if run and baseline else None
 
 
@@ -46,7 +52,8 @@ def cell_result(entry: Entry, load: LoadRun) -> CellResult:
     run, baseline = runs
     pairs = paired(run, baseline)
     kept = usable(pairs)
-    sample = Sample.of([pair for pair in kept if pair[0].variant == "real"])
+    real, alone = [pair for pair in kept if pair[0].variant == "real"], run is baseline
+    sample, timing = timed_sample(real, run, baseline)
     standing = _standing(entry, run, baseline, pairs, load)
     source = load(entry.replayed_from)
     prediction = _prediction(entry, sample, source, load) if source else None
@@ -55,15 +62,26 @@ def cell_result(entry: Entry, load: LoadRun) -> CellResult:
     if failure := standing.reason or _failure(standing, run, baseline, sample, len(pairs)):
         # Its figures would describe something else than the cell, or a part that chance chose.
         return CellResult(**vars(replace(standing, status="failed", reason=failure)), n=len(sample))
+
+    def figures(part: Sample, prompts: int | None = None) -> Figures:
+        if alone and entry.drafter:
+            return lone_figures(part)
+        return _figures(entry, part, prompts, bool(prediction))
+
+    def by_domain(part: Sample) -> dict[str, Figures]:
+        return {name: figures(part.where(part.domain == name)) for name in sorted(set(part.domain))}
+
+    read = sum(record.prompt_n + record.cache_n for record, _ in real)
     result = CellResult(
         **vars(standing),
-        **vars(_figures(entry, sample, run.config.prompt_count, bool(prediction))),
+        **vars(figures(sample, run.config.prompt_count)),
         predicted=bool(prediction),
         probes=prediction.probes if prediction else 0,
-        by_domain={
-            domain: _figures(entry, sample.where(sample.domain == domain), None, bool(prediction))
-            for domain in sorted(set(sample.domain))
-        },
+        timing=timing,
+        sampled=bool(run.config.decoding.get("temperature"))
+        or any(record.sampling and record.sampling.temperature for record, _ in real),
+        cached_share=sum(record.cache_n for record, _ in real) / read if read else None,
+        by_domain=by_domain(sample),
         telemetry=telemetry_of(run),
         seconds_per_token=(1 / sample.speed).tolist(),
         prompt_tokens=float(np.mean([record.prompt_n for record, _ in kept])) if kept else None,
@@ -71,24 +89,51 @@ def cell_result(entry: Entry, load: LoadRun) -> CellResult:
     )
     if entry.drafter is not None:
         losslessness, repeat_ids = audited(run, baseline)
+        if alone:
+            losslessness = Losslessness(verdict="unknown", reason="there is no baseline to ask")
+        if looping := [record.prompt for record, _ in real if loops(record)]:
+            rest = sample.where(~np.isin(sample.prompt, looping))
+            result = replace(
+                result,
+                loops=len(looping),
+                without_loops=figures(rest),
+                domains_without_loops=by_domain(rest),
+                findings=[*result.findings, _loop_finding(looping, len(real))],
+            )
         result = replace(
             result,
             k_effective=_k_effective(entry, run),
             losslessness=losslessness,
             repeat_ids=repeat_ids,
+            shown=_shown(run),
             checks=check_thresholds(result, entry.thresholds),
         )
     return _with_workload(result, sample, kept)
+
+
+def _loop_finding(prompts: list[str], total: int) -> Finding:
+    return Finding(
+        "loop",
+        f"{len(prompts)} of {total} replies fell into a loop, first on {prompts[0]}. That flatters "
+        "a drafter, so the advice leaves them out. Try a higher temperature or a repeat penalty.",
+    )
+
+
+def _shown(run: Run) -> list[Record]:
+    """The reply that gained most from its drafts, and the one that gained least."""
+    whole = (r for r in run.records if r.drafted and len(r.token_ends) == len(r.tokens) > 8)
+    ordered = sorted((r for r in whole if not loops(r)), key=lambda r: -r.tokens_per_round)
+    return ordered[:1] + ordered[1:][-1:]
 
 
 def audited(
     run: Run, reference: Run, only: Container[str] | None = None
 ) -> tuple[Losslessness, list[int]]:
     """The verdict on `run`'s replies, or `only` those contents; the ids before the worst case."""
-    if run.config.decoding["temperature"] > 0:
-        reason = "with a temperature above 0, token identity says nothing"
+    records = [record for record, _ in paired(run, reference, with_greedy=True)]
+    if any(predates_sampled_audits(record, run) for record in records[:1]):
+        reason = "these sampled replies were stored without their samplers. Measure them afresh"
         return Losslessness(verdict="unknown", reason=reason), []
-    records = (record for record, _ in paired(run, reference))
     wanted = {(r.block, r.prompt) for r in records if only is None or r.content in only}
     audits = {a.prompt: a for a in run.audits if (a.block, a.prompt) in wanted}
     verdict = lossless.judge(list(audits.values()), reference.calibrations, len(wanted))
@@ -134,7 +179,10 @@ def _prediction(
 
 
 def _failure(cell: Standing, run: Run, baseline: Run, sample: Sample, pairs: int) -> str | None:
-    if any(r.draft_n for r in baseline.records) or any(own.drafts for own in baseline.launches):
+    drafts = any(r.draft_n for r in baseline.records) or any(
+        own.drafts for own in baseline.launches
+    )
+    if drafts and (run is not baseline or cell.is_baseline):
         return BASELINE_DRAFTS
     lost = sum(count for cause, count in cell.excluded.items() if cause != "sentinel")
     if lost_too_many(lost, lost + max(pairs, len(sample))):
@@ -148,6 +196,9 @@ def _failure(cell: Standing, run: Run, baseline: Run, sample: Sample, pairs: int
         return "no reply was long enough to time"
     entry = cell.entry
     excused = not entry.drafter or may_draft_nothing(entry.kind, entry.p_min, run.config)
+    told = next((fault for fault in cell.faults if fault.kind == "unused-drafter"), None)
+    if told and not sample.drafted.any():
+        return "it drafted nothing"
     if not (excused or sample.drafted.any()):
         return (
             "it drafted nothing: the server turned speculation off. "

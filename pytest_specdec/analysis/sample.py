@@ -10,17 +10,19 @@ from numpy.typing import NDArray
 
 from pytest_specdec.analysis.intervals import Floats, Noise
 from pytest_specdec.records import Record, Run
+from pytest_specdec.records.replies import GREEDY
 
 Pair = tuple[Record, Record]  # the cell's, the baseline's
 
 
-def paired(run: Run, baseline: Run) -> list[Pair]:
+def paired(run: Run, baseline: Run, with_greedy: bool = False) -> list[Pair]:
     """One pair for each prompt that both timed in one block. A baseline pairs with itself."""
     beside = {(record.block, record.prompt): record for record in baseline.records}
     pairs = {
         record.prompt: (record, other)
         for record in run.records
         if (other := beside.get((record.block, record.prompt)))
+        and (with_greedy or record.variant != GREEDY)
     }
     return list(pairs.values())
 
@@ -62,6 +64,7 @@ class Sample:
     by_position: Floats  # prompts × draft positions: rounds in which that one was accepted
     ttft_ms: Floats
     base_ttft_ms: Floats
+    conversation: NDArray[Any] | None = None  # as numbers
     # The luck of one launch, and for a replayed cell the error of its round time. Both scale
     # many prompts' speeds at once, so more prompts don't average them away.
     launch_noise: Noise = field(default_factory=Noise)
@@ -84,6 +87,7 @@ class Sample:
             domain=column(lambda r: r.domain, kind=object),
             stratum=numbered(lambda r: r.stratum),
             launch=numbered(lambda r: r.launch),
+            conversation=numbered(lambda r: r.conversation or f" {r.prompt}"),
             speed=column(lambda r: r.tok_per_s),
             base_speed=column(lambda r: r.tok_per_s, 1),
             tokens=column(lambda r: r.token_count - 1),
@@ -110,6 +114,18 @@ class Sample:
     @property
     def launches(self) -> int:
         return int(np.count_nonzero(np.bincount(self.launch)))
+
+    @property
+    def conversations(self) -> int:
+        return len(self) if self.conversation is None else len(np.unique(self.conversation))
+
+    def noise_of(self, influence: Floats) -> Noise:
+        """Of its mean. The turns of one conversation are alike, so each counts once."""
+        if self.conversation is None or self.conversations == len(self):
+            return Noise.of_mean(influence)
+        groups = np.unique(self.conversation, return_inverse=True)[1]
+        sums = np.bincount(groups, influence - influence.mean())
+        return Noise.of_mean(sums * len(sums) / len(self))
 
     @property
     def round_cost(self) -> Floats:

@@ -21,8 +21,8 @@ def speedup(sample: Sample, population: int | None = None) -> tuple[float, Noise
     """
     ratio, influence = ratio_of_means(sample.speed, sample.base_speed)
     n, strata = len(sample), int(np.count_nonzero(np.bincount(sample.stratum)))
-    if population is None or n < 2 * strata or n < 3:
-        return ratio, Noise.of_mean(influence) + sample.shared_noise
+    if population is None or n < 2 * strata or n < 3 or sample.conversations < n:
+        return ratio, sample.noise_of(influence) + sample.shared_noise
     spread = squares_within(influence, sample.stratum) / (n - strata)
     from_prompts = max(0.0, spread - float(sample.round_cost.var(ddof=1)))
     variance = (spread - from_prompts * min(1, n / population)) / n
@@ -38,7 +38,18 @@ def wall_times(sample: Sample) -> tuple[Floats, Floats]:
 
 def wall_speedup(sample: Sample) -> tuple[float, Noise]:
     ratio, influence = ratio_of_means(*wall_times(sample))
-    return ratio, Noise.of_mean(influence) + sample.shared_noise
+    return ratio, sample.noise_of(influence) + sample.shared_noise
+
+
+def wall_gain(sample: Sample, over: Sample) -> tuple[float, Noise] | None:
+    """Of one cell over another that ran beside the same baseline, on the prompts in common."""
+    sample = sample.where(np.isin(sample.prompt, over.prompt))
+    if not len(sample):
+        return None
+    theirs = dict(zip(over.prompt, wall_times(over)[1], strict=True))
+    before = np.array([theirs[prompt] for prompt in sample.prompt])
+    ratio, influence = ratio_of_means(before, wall_times(sample)[1])
+    return ratio, sample.noise_of(influence) + sample.shared_noise + over.shared_noise
 
 
 def ratio_of_means(top: Floats, bottom: Floats) -> tuple[float, Floats]:

@@ -1,5 +1,6 @@
 """The little of a cell that a later gate needs, and how two runs' inputs differ."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -50,7 +51,8 @@ def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
         for content, own in rows.items()
     }
     # A later turn is asked after the new build's own reply, so only first turns can be compared.
-    whole = [r for (r, _), *_ in rows.values() if not r.lost_ids and "#" not in r.prompt]
+    firsts = (record for (record, _), *_ in rows.values())
+    whole = [r for r in firsts if not (r.lost_ids or re.search(r"#\d+(~\d+)?$", r.prompt))]
     replies = {
         r.content: Reference(" ".join(map(str, r.tokens)), r.stop) for r in whole[:_STORED_REPLIES]
     }

@@ -9,6 +9,7 @@ from pytest_specdec.analysis.gate import gate_group
 from pytest_specdec.analysis.gate_rule import GateCell
 from pytest_specdec.analysis.result import CellResult, LoadRun, cell_result
 from pytest_specdec.analysis.stored import differences
+from pytest_specdec.analysis.tuning import Decision, decide
 from pytest_specdec.records import Entry, GatePoint, GateRule, Run, RunConfig, StoredBaseline
 
 
@@ -35,6 +36,7 @@ class Summary:
     cells: list[CellResult]
     generated_tokens: int
     gate: GateResult | None = None
+    decisions: list[Decision] = field(default_factory=list)  # of `tune`
 
     @property
     def tokens_saved(self) -> int:
@@ -62,12 +64,17 @@ def summarise(entries: list[Entry], read_run: LoadRun, stored: StoredBaseline | 
     cells = [cell_result(entry, load) for entry in entries if entry.side == "new"]
     gated = [entry for entry in entries if entry.gate]
     gate = _gate(gated, load, stored) if gated else None
+    tuned = defaultdict(list)
+    for cell in sorted(cells, key=lambda cell: not cell.is_baseline):
+        if cell.entry.campaign == "tune":
+            tuned[cell.entry.baseline_id].append(cell)
     probes = sum(entry.costs.generated for entry in entries if entry.costs)
     return Summary(
         suite=entries[0].suite,
         cells=cells,
         generated_tokens=sum(generated.values()) + probes,
         gate=gate,
+        decisions=[decide(own, load) for own in tuned.values() if own[0].is_baseline],
     )
 
 

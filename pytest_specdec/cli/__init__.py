@@ -2,7 +2,7 @@
 
 import click
 
-from pytest_specdec.cli import bisect, doctor, gate, project, prompts, tune
+from pytest_specdec.cli import bisect, check, doctor, gate, project, prompts, record, tune
 from pytest_specdec.cli.common import Commands, verbose_option
 
 
@@ -10,10 +10,12 @@ from pytest_specdec.cli.common import Commands, verbose_option
 @click.version_option(package_name="pytest-specdec")
 @verbose_option
 def main() -> None:
-    """Measure speculative decoding in llama.cpp. The campaigns run with `pytest bench_cases`."""
+    """Measure speculative decoding in llama.cpp. Start with: specdec check -- llama-server ..."""
 
 
 for command in (
+    check.check,
+    record.record,
     project.init,
     project.report,
     project.compare,

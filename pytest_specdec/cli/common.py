@@ -43,6 +43,10 @@ def _set_verbosity(ctx: click.Context, _: click.Parameter, count: int) -> None:
     ctx.find_root().with_resource(logged_to(Terminal(), count))
 
 
+def is_verbose() -> bool:
+    return bool(click.get_current_context().meta.get("verbose"))
+
+
 verbose_option = click.option(
     "-v",
     "--verbose",

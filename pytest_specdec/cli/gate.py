@@ -29,6 +29,12 @@ def _abort_on_bad_input(ctx: click.Context, _: click.Parameter, value: bool) -> 
 @common.cells_option
 @common.budget_option("How long to measure, say 10m [the suite's, else 9m].")
 @common.option("history", type=Path, help="Where gate runs add up [history.jsonl in --out].")
+@click.option("--health", is_flag=True, help="Also hunt for faults of state on both builds.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    help="The loss that may pass [the suite's, else 0.05].",
+)
 @common.option("strict", is_flag=True, help="Exit 1 on an inconclusive cell too.")
 @click.option(
     "--bisect-run",
@@ -40,7 +46,13 @@ def _abort_on_bad_input(ctx: click.Context, _: click.Parameter, value: bool) -> 
     help="For `git bisect run`: exit 125 if the build won't start or stays inconclusive.",
 )
 def gate(
-    suite: str | None, words: tuple[str, ...], strict: bool, bisect_run: bool, **given: Any
+    suite: str | None,
+    words: tuple[str, ...],
+    strict: bool,
+    bisect_run: bool,
+    health: bool,
+    tolerance: float | None,
+    **given: Any,
 ) -> None:
     """Compare a build with an older one. Exits 1 if any cell regressed."""
     from pytest_specdec.jobs.job import open_job
@@ -48,7 +60,9 @@ def gate(
     from pytest_specdec.jobs.publish import conclude_run
     from pytest_specdec.jobs.session import Session
 
-    settings, options = common.named_suite(suite), Options(**given)
+    settings, options = common.named_suite(suite), Options(detail=common.is_verbose(), **given)
+    changes = {key: value for key, value in (("health", health), ("tolerance", tolerance)) if value}
+    settings = settings.model_copy(update={"gate": settings.gate.model_copy(update=changes)})
     cells = common.chosen_cells(settings, ["regression"], words)
     with open_job(settings, options) as job:
         session = Session(job, cells)

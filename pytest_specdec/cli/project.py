@@ -1,25 +1,51 @@
 """specdec init, specdec report."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
+from pytest_specdec.cli import common, sources
 from pytest_specdec.errors import SpecdecError, StoreError
 from pytest_specdec.resources import BENCH_CASES, FIXTURES
 from pytest_specdec.suite.loading import OWN_SUITE
 
 
-@click.command()
+@click.command(cls=sources.TakesCommand)
 @click.argument("folder", type=Path, default=".")
-def init(folder: Path) -> None:
-    """Write the test files and a suite to edit. Files that exist are kept."""
-    files = {folder / "bench_cases" / path.name: path for path in sorted(BENCH_CASES.glob("*.py"))}
-    for destination, source in (files | {folder / OWN_SUITE: FIXTURES / "default.toml"}).items():
+@sources.source_options
+@sources.traffic_options
+@common.option("server", help="A preset's program.")
+def init(
+    folder: Path, prompts: tuple[str, ...], max_tokens: int | None, server: str | None, **given: Any
+) -> None:
+    """Write the test files and a suite to edit: of your own server, if you give one.
+
+    Files that exist are kept.
+    """
+    from pytest_specdec.suite.writing import suite_text
+
+    files = {
+        folder / "bench_cases" / p.name: p.read_text("utf-8")
+        for p in sorted(BENCH_CASES.glob("*.py"))
+    }
+    files[folder / OWN_SUITE] = (FIXTURES / "default.toml").read_text("utf-8")
+    if target := sources.target_from(given):
+        if (folder / OWN_SUITE).exists():
+            raise SpecdecError(
+                f"{folder / OWN_SUITE} exists, and is never "
+                "overwritten. Move it, or give another folder."
+            )
+        tables = sources.traffic_tables(prompts, max_tokens)
+        files[folder / OWN_SUITE], variables = suite_text(target, tables, server, folder)
+        for name in variables:
+            click.echo(f"A secret was left out of the suite. Set {name} when you run it.")
+    for destination, text in files.items():
         click.echo(f"{'kept ' if destination.exists() else 'wrote'} {destination}")
         try:
             if not destination.exists():
                 destination.parent.mkdir(parents=True, exist_ok=True)
-                destination.write_bytes(source.read_bytes())
+                destination.write_text(text, encoding="utf-8")
         except OSError as error:
             raise SpecdecError(
                 f"Can't write {destination}: {error.strerror}. Try another folder."
@@ -40,15 +66,15 @@ def report(folder: Path, history: Path | None) -> None:
         raise StoreError(f"There is no folder {folder}. Give the one that a run wrote to.")
     with LocalFiles(folder).locked():
         summary = publish(folder, history)
-    click.echo(terminal_report(summary, summary.cells, folder))
+    click.echo(terminal_report(summary, summary.cells, folder, common.is_verbose()))
 
 
 @click.command()
 @click.argument("first", type=Path)
 @click.argument("second", type=Path)
-@click.option("--out", type=Path, help="A folder for compare.json.")
+@click.option("--out", type=Path, help="A folder for compare.html and compare.json.")
 def compare(first: Path, second: Path, out: Path | None) -> None:
     """Set two results folders side by side."""
     from pytest_specdec.jobs.compare import compare_folders
 
-    click.echo(compare_folders(first, second, out))
+    click.echo(compare_folders(first, second, out, common.is_verbose()))

@@ -8,6 +8,7 @@ import click
 
 from pytest_specdec.cli import common
 from pytest_specdec.errors import PromptError
+from pytest_specdec.prompts.conversations import conversations_in
 from pytest_specdec.prompts.prompt import Prompt
 
 
@@ -29,10 +30,11 @@ def _as_lines(chosen: list[Prompt]) -> str:
     def row(prompt: Prompt) -> dict[str, object]:
         named: dict[str, object] = {"id": prompt.id, "domain": prompt.domain}
         if prompt.later_turns:
-            return named | {"turns": [prompt.text, *prompt.later_turns]}
-        if prompt.messages == (("user", prompt.text),):
+            *system, (_, first) = prompt.messages
+            return named | dict(system) | {"turns": [first, *prompt.later_turns]}
+        if prompt.messages == (("user", prompt.text),) and not prompt.chat:
             return named | {"prompt": prompt.text}
-        return named | {"messages": [{"role": r, "content": c} for r, c in prompt.messages]}
+        return named | prompt.request
 
     return "".join(json.dumps(row(prompt), ensure_ascii=False) + "\n" for prompt in chosen)
 
@@ -48,7 +50,9 @@ def show(sets: tuple[str, ...], data_dir: Path | None) -> None:
     """Print SETS (files or names) as a suite would read them, in JSON Lines."""
     found = _read(sets, data_dir)
     click.echo(_as_lines(found), nl=False)
-    click.echo(f"{len(found)} prompts: {_by_domain(found)}", err=True)
+    count = len(conversations_in(found))
+    threads = f" in {count} conversation{'s' * (count > 1)}" * (count < len(found))
+    click.echo(f"{len(found)} prompts{threads}: {_by_domain(found)}", err=True)
 
 
 @prompts.command()

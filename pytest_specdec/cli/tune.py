@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pytest_specdec.cli import common
-from pytest_specdec.shell import folder_name, inert
+from pytest_specdec.cli import common, sources
+from pytest_specdec.shell import folder_name
 from pytest_specdec.suite.cells import with_baselines
 
 if TYPE_CHECKING:
@@ -28,16 +28,16 @@ def _listed(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [kind(part) for part in text.split(",")]
 
 
-@click.command()
+@click.command(cls=sources.TakesCommand)
+@sources.source_options
 @common.suite_option
 @click.option("--target", help="A GGUF file or hf: reference, in place of a suite.")
 @click.option("--draft", "drafts", multiple=True, help="A drafter's file. May be repeated.")
-@click.option("--prompts", multiple=True, help="A prompt file or set. May be repeated.")
-@common.budget_option("How long to measure.", default="10m")
+@sources.traffic_options
+@common.budget_option("How long to measure [10m].", default="10m")
 @click.option("--memory", type=_size, metavar="SIZE", help="Leave out settings that need more.")
 @click.option("--k", "ks", type=_listed(int), metavar="1,2,3", help="The draft lengths to race.")
 @click.option("--p-min", type=_listed(float), metavar="0,0.75", help="The p-min values to race.")
-@click.option("--max-tokens", type=int, help="The length of a reply.")
 @click.option("--ctx", type=int, help="The context size.")
 @common.server_option
 @common.out_option
@@ -58,35 +58,56 @@ def tune(
     out: Path | None,
     **given: Any,
 ) -> None:
-    """Find the fastest drafter, draft quant, k and p-min, and print the command for it."""
-    from pytest_specdec.jobs.job import open_job
+    """Look for a faster drafter, k, p-min or chain than your server has, and give it back."""
+    from pytest_specdec.jobs.job import Job, engine_for, open_job
     from pytest_specdec.jobs.options import Options
     from pytest_specdec.jobs.outdated import drop_outdated
     from pytest_specdec.jobs.publish import publish
     from pytest_specdec.jobs.session import Session
     from pytest_specdec.jobs.tune import Tuner
-    from pytest_specdec.jobs.tune_grid import suite_of_files, with_grid
-    from pytest_specdec.report.terminal import wrapped
+    from pytest_specdec.jobs.tune_grid import (
+        drafters_of_files,
+        suite_of_files,
+        with_grid,
+        with_own_drafters,
+    )
+    from pytest_specdec.report.terminal import labelled
     from pytest_specdec.report.warnings import warnings_for
     from pytest_specdec.store import FORMAT
-    from pytest_specdec.suite import parse_suite
+    from pytest_specdec.suite import cells_of, parse_suite
 
-    if (suite and target) or (drafts and not target):
-        raise click.UsageError("Give either --suite, or --target with any --draft files.")
-    here = Path.cwd()
-    base = (
-        parse_suite(suite_of_files(target, drafts, here), here, "tune")
-        if target
-        else common.named_suite(suite)
-    )
+    own, here = sources.target_from(given), Path.cwd()
+    if sum(map(bool, (suite, target, own))) > 1 or (drafts and not (target or own)):
+        raise click.UsageError(
+            "Give your server, or --suite, or --target. --draft adds to the first or the last."
+        )
+    if own:
+        drafters = {"drafter": drafters_of_files(drafts, here)}
+        base = parse_suite({"name": own["name"], "target": own | drafters}, here, "tune")
+    elif target:
+        base = parse_suite(suite_of_files(target, drafts, here), here, "tune")
+    else:
+        base = common.named_suite(suite)
+    if any(one.url for one in base.target):
+        raise click.UsageError(
+            "tune restarts the server with other flags, so it needs its command, and not a URL."
+        )
     decoding = {key: value for key, value in (("max_tokens", max_tokens), ("ctx", ctx)) if value}
     sets = [str(here / name) if (here / name).exists() else name for name in prompts]
     changes = {"decoding": decoding} | ({"prompts": {"sets": sets}} if sets else {})
     settings = with_grid(base, ks or (), p_min or (), changes)
-    cells = with_baselines(common.chosen_cells(settings, ["final"], words))
     out = out or Path("reports") / ("tune" if target else f"{folder_name(settings.name)}-tune")
     options = Options(out=out, **given)
     with open_job(settings, options) as job:
+        if len(settings.target) == 1 and settings.target[0].is_own:
+            found = engine_for(job, options.server).drafters_to_try(cells_of(settings, "final")[0])
+            settings = with_own_drafters(settings, found, ks or (), p_min or ())
+            job = Job(settings, options, job.store, job.screen)
+        typed = [c for c in cells_of(settings, "final") if c.speculation and c.speculation.as_typed]
+        chosen = common.chosen_cells(settings, ["final"], words)
+        cells = with_baselines(
+            [*(c for c in typed if any(c.setup == o.setup for o in chosen)), *chosen]
+        )
         session, tunings = Session(job, cells), []
         session.prepare(announce=False)
         baselines = [cell for cell in cells if cell.is_baseline]
@@ -94,24 +115,30 @@ def tune(
             group = [cell for cell in cells if cell.baseline == baseline]
             share = budget / len(baselines)
             tuner = Tuner(session.planner, session.entries, session.rig, group, share, memory)
-            tunings.append(tuner.run(session.prompts.conversations(baseline.setup.prompts)))
+            tunings.append(tuner.run(session.prompts.in_order(baseline.setup)))
         drop_outdated(job)
         summary = publish(out)
         answers = [_document(tuning) for tuning in tunings]
         tokens = summary.generated_tokens
-        job.store.save_json(
-            "tune.json", {"format": FORMAT, "generated_tokens": tokens, "targets": answers}
-        )
+        first = {key: answers[0][key] for key in ("outcome", "command", "diff")}
+        document = {"format": FORMAT, **first, "generated_tokens": tokens, "targets": answers}
+        job.store.save_json("tune.json", document)
+    click.echo("\n\n".join(map(_text, tunings)) + "\n")
     for text in warnings_for([tuning.baseline for tuning in tunings]):
-        click.echo(wrapped(text, "Warning: "))
-    click.echo("\n\n".join(map(_text, tunings)))
-    click.echo(f"\n{tokens:,} tokens generated. Report: {out / 'report.html'}")
+        click.echo(labelled("Warning", text))
+    click.echo(labelled("Report", str(out / "report.html")))
     raise SystemExit(1 if any(tuning.baseline.status != "ok" for tuning in tunings) else 0)
 
 
 def _document(tuning: Tuning) -> dict[str, Any]:
     choice, winner = tuning.choice, tuning.winner
     return {
+        "outcome": tuning.decision.outcome,
+        "gain": tuning.decision.gain,
+        "gain_ci": tuning.decision.gain_ci,
+        "diff": choice.config and choice.config.diff
+        if tuning.decision.outcome == "change"
+        else None,
         "choice": choice.id,
         "drafter": choice.entry.drafter,
         "command": choice.config and choice.config.to_paste,
@@ -124,13 +151,17 @@ def _document(tuning: Tuning) -> dict[str, Any]:
 
 
 def _text(tuning: Tuning) -> str:
-    from pytest_specdec.report.sentences import cell_sentence
-    from pytest_specdec.report.table import estimate, table
-    from pytest_specdec.report.terminal import shown, wrapped
+    from pytest_specdec.report.openings import tune_opening
+    from pytest_specdec.report.table import table
+    from pytest_specdec.report.terminal import opening_text, shown
 
-    choice, winner = tuning.choice, tuning.winner
-    if choice.status != "ok" or choice.config is None:
-        return wrapped(cell_sentence(choice))
+    opening = tune_opening(tuning.decision)
+    raced = sum(bool(standing.prompts) for standing in tuning.standings)
+    if raced < len(tuning.standings):
+        text = (
+            f"{raced} of {len(tuning.standings)} settings were tried. -v says why the rest weren't."
+        )
+        opening.facts.append(("Search", text))
     standings = table(
         "",
         f"The race for {tuning.baseline.entry.target_label}",
@@ -142,14 +173,5 @@ def _text(tuning: Tuning) -> str:
             ("outcome", "", lambda s: s.outcome[:44]),
         ],
     )
-    answer = "Use no drafter." if choice.is_baseline else f"Use {choice.id}."
-    if winner and winner.status != "ok":
-        answer += f" {cell_sentence(winner)}"
-    elif winner:
-        who = f"The best setting, {winner.id}, has" if choice.is_baseline else "It has"
-        answer += (
-            f" {who} a wall speedup of {estimate(winner.wall_speedup, winner.wall_speedup_ci)} on "
-            f"{winner.n} prompts that the search didn't use. Output: {winner.lossless}."
-        )
-    race = [shown(standings)] if standings.rows else []
-    return "\n\n".join([*race, wrapped(answer), inert(str(choice.config.to_paste))])
+    race = [shown(standings)] if standings.rows and common.is_verbose() else []
+    return "\n\n".join([*race, opening_text(opening)])

@@ -9,7 +9,7 @@ from pytest_specdec.report.comparison import comparison_text, write_comparison
 from pytest_specdec.store import LocalFiles, Store
 
 
-def compare_folders(first: Path, second: Path, out: Path | None) -> str:
+def compare_folders(first: Path, second: Path, out: Path | None, detail: bool = False) -> str:
     def folder(path: Path) -> Folder:
         load = lru_cache(maxsize=4)(Store(LocalFiles(path)).needed_run)
         return Folder(str(path), read_summary(path).cells, load)
@@ -17,4 +17,4 @@ def compare_folders(first: Path, second: Path, out: Path | None) -> str:
     comparison = compared(folder(first), folder(second))
     if out:
         write_comparison(comparison, Store(LocalFiles(out)))
-    return comparison_text(comparison)
+    return comparison_text(comparison, detail)

@@ -13,9 +13,11 @@ from pytest_specdec.analysis.sample import paired, usable
 from pytest_specdec.engine import Engine
 from pytest_specdec.errors import BrokenBuildError, SuiteError
 from pytest_specdec.jobs.baselines import AGAINST, holds_results, read_baseline
+from pytest_specdec.jobs.groups import HEALTH_S
 from pytest_specdec.jobs.job import Job, engine_for, planner_for
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
+from pytest_specdec.measure.health import Health
 from pytest_specdec.measure.rig import Rig
 from pytest_specdec.plan.entries import Entries, concluded
 from pytest_specdec.plan.planner import Planner
@@ -25,6 +27,7 @@ from pytest_specdec.suite import Cell, cells_of
 from pytest_specdec.suite.schema import Gate
 
 _LEAST_LAUNCHES = 5
+_SLICE_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -96,6 +99,9 @@ class GroupGate:
                 started = time.monotonic()
                 self._launch_until_decided(seconds, is_open)
                 self.seconds_spent = time.monotonic() - started
+                for _, own in self._arms if self._settings.health else ():
+                    if not (own.cell.is_baseline or own.failure):
+                        Health(own, self._rig.pool, self._rig.progress).run(HEALTH_S)
         for entry, arm in self._arms:
             self._index.conclude(entry, arm)
         return self._judge(finished=True)
@@ -130,7 +136,13 @@ class GroupGate:
 
     def _launch_until_decided(self, seconds: float, is_open: Callable[[GateCell], bool]) -> None:
         settings, prompts = self._settings, self._comparable_prompts()
-        group = self._group = self._rig.group([arm for _, arm in self._arms], self._prompts)
+        # A stored speedup is from whole replies, so it is held against those.
+        share = 0 if self._stored else _SLICE_SHARE
+        group = self._group = self._rig.group([arm for _, arm in self._arms], self._prompts, share)
+        once = self._cells[0].setup.decoding.prompt_cache or any(a.remembers for a in group.arms)
+        size = min(
+            settings.prompts_per_launch, len(prompts) if once else settings.prompts_per_launch
+        )
         deadline, position = time.monotonic() + seconds, 0
         # The interval is over launches, so a short budget buys short ones, not few.
         slot = seconds / settings.launches
@@ -139,7 +151,7 @@ class GroupGate:
             began = time.monotonic()
             # The baseline stays to the end: it tells a slower round from a slower decode.
             arms = [arm for entry, arm in self._arms if entry.id in wanted or arm.cell.is_baseline]
-            batch = cycle_from(prompts, position, settings.prompts_per_launch)
+            batch = cycle_from(prompts, position, size)
             work = dict.fromkeys(arms, frozenset(prompt.id for prompt in batch))
             done = group.launch(batch, work, min(slot, deadline - began))
             position += done
@@ -149,7 +161,10 @@ class GroupGate:
             wanted = {cell.id for cell in self._judge(finished=False) if is_open(cell)}
             loading = sum(arm.run.launches[-1].load_s for arm in arms if arm.run.launches)
             slot = max(slot, min(3 * loading, seconds / _LEAST_LAUNCHES))
-            shortest = loading + max(0, time.monotonic() - began - loading) / done
+            shortest = loading + max(0, time.monotonic() - began - loading) / max(1, done)
+            shortest = (
+                min(shortest, 0.6 * slot) if group.slices and slot > 3 * loading else shortest
+            )
             if not wanted or time.monotonic() + shortest > deadline:
                 return
 

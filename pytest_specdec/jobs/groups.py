@@ -1,22 +1,29 @@
 """Measure one group's cells of the campaigns that go through a set of prompts."""
 
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pytest_specdec.campaigns import CAMPAIGNS
 from pytest_specdec.jobs.workloads import with_workload_inputs
 from pytest_specdec.measure.arm import Arm
+from pytest_specdec.measure.health import Health
 from pytest_specdec.measure.rig import Rig
-from pytest_specdec.measure.schedules import run_every_prompt, run_to_precision
+from pytest_specdec.measure.schedules import run_every_prompt, run_to_budget, run_to_precision
 from pytest_specdec.plan.entries import Entries
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.plan.prompts import PromptSource
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Entry
+from pytest_specdec.report.sentences import so_far
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Setup, Speculation
 
 _FIXED_SETS = ("synthetic", "diversity", "concurrency")  # experiments that can't stop early
+HEALTH_S = 170  # for a cell
+_SLICE_SHARE = 0.25
+_TELL_EVERY_S = 75
 _Arms = dict[Speculation | None, Arm]
 
 
@@ -43,6 +50,7 @@ class GroupRun:
     prompts: PromptSource
     entries: Entries
     rig: Rig
+    budget: float | None = None  # seconds
 
     def measure(self, setup: Setup, cells: Sequence[Cell], precision: float | None) -> list[Entry]:
         """`cells` start with a baseline. Equal ones, of several campaigns, share a run."""
@@ -56,7 +64,7 @@ class GroupRun:
         if runnable:
             fixed = any(cell.experiment in _FIXED_SETS for cell in runnable)
             with self.rig.reserved(
-                self.planner.launcher(cells[0]).device, setup, self.planner.session
+                self.planner.launcher(runnable[0]).device, setup, self.planner.session
             ):
                 done |= self._measure(setup, runnable, None if fixed else precision)
         return [done[cell] for cell in cells]
@@ -66,11 +74,13 @@ class GroupRun:
     ) -> dict[Cell, Entry]:
         found, entries = self.prompts.of(setup), {}
         arms: _Arms = {}
+        purpose = None if CAMPAIGNS[cells[0].campaign].is_kept else cells[0].campaign
+        budget = self.budget if setup.source and not (setup.probed or cells[0].experiment) else None
         for cell in cells:
             if cell.speculation not in arms:
                 shared = replace(cell, setup=setup)
                 arms[cell.speculation] = self.planner.arm(
-                    shared, found.prompts, reference=arms.get(None)
+                    shared, found.prompts, reference=arms.get(None), purpose=purpose
                 )
             entry = self.entries.of(cell)
             notes = ["The curves are read from the final runs, at no cost."] * (cell.setup != setup)
@@ -79,13 +89,25 @@ class GroupRun:
                     entry,
                     run=arms[cell.speculation].run.name,
                     precision=precision,
+                    budget=budget,
                     ctx=setup.decoding.ctx,
                     notes=entry.notes + found.notes + notes,
                 )
             )
         before = {arm: _requests_made(arm) for arm in arms.values()}
-        replayed = self._run(arms, found.prompts, precision)
-        entries = with_workload_inputs(self.planner, self.prompts, self.rig.pool, arms, entries)
+        try:
+            replayed = self._run(arms, found.prompts, precision, budget)
+        except KeyboardInterrupt:  # under a budget, what is known so far is an answer
+            for cell, entry in entries.items():
+                if budget and arms[cell.speculation].pairs():
+                    self.entries.conclude(entry, arms[cell.speculation])
+            raise
+        for cell, entry in entries.items():
+            if setup.probed and cell.speculation and not (arm := arms[cell.speculation]).failure:
+                notes = Health(arm, self.rig.pool, self.rig.progress).run(self.budget or HEALTH_S)
+                entries[cell] = replace(entry, notes=entry.notes + notes)
+        if None in arms:
+            entries = with_workload_inputs(self.planner, self.prompts, self.rig.pool, arms, entries)
         for cell, entry in entries.items():
             arm = arms[cell.speculation]
             untouched = before[arm] == _requests_made(arm) and not arm.failure
@@ -98,19 +120,29 @@ class GroupRun:
             entries[cell] = self.entries.conclude(entry, arm, *sources)
         return entries
 
-    def _run(self, arms: _Arms, prompts: list[Prompt], precision: float | None) -> dict[Arm, Arm]:
+    def _run(
+        self, arms: _Arms, prompts: list[Prompt], precision: float | None, budget: float | None
+    ) -> dict[Arm, Arm]:
         """Returns the arms that were replayed, each with its source."""
         every = dict.fromkeys(own for arm in arms.values() for own in (arm.baseline, arm))
-        group, progress = self.rig.group(list(every), prompts), self.rig.progress
+        group = self.rig.group(list(every), prompts, _SLICE_SHARE if precision or budget else 0)
+        progress = self.rig.progress
+        progress.so_far = lambda: so_far(
+            {a.cell.id: a.sample(False) for a in group.cells if a.reference}
+        )
+        progress.tell_every = _TELL_EVERY_S if budget else math.inf
         left_after = max(0, progress.remaining - len(arms) * len(prompts))
         progress.remaining = left_after + sum(len(arm.lacking()) for arm in group.arms)
         group.finish_audits()
         replayed = {}
         if precision:
             replayed = run_to_precision(group, precision)
+        elif budget:
+            progress.deadline = time.monotonic() + budget
+            run_to_budget(group, budget)
         else:
             run_every_prompt(group)
-        progress.remaining = left_after
+        progress.remaining, progress.so_far, progress.deadline = left_after, str, None
         return replayed
 
 

@@ -21,6 +21,7 @@ class Options:
     budget: float | None = None  # seconds
     data_dir: Path | None = None
     history: Path | None = None
+    detail: bool = False  # in what is printed
     root: Path = field(default_factory=Path.cwd)  # what relative paths start from
     session: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     worker: int = 0  # among the workers on this host

@@ -82,4 +82,4 @@ def conclude_run(suite: Suite, options: Options) -> tuple[Summary | None, str | 
     summary = publish(folder, options.history and options.root / options.history)
     cells = [cell for cell in summary.cells if cell.entry.session == options.session]
     alerts = tell_github(summary, cells, any(c.entry.campaign in showing("gate") for c in cells))
-    return summary, "\n".join([terminal_report(summary, cells, folder), *alerts])
+    return summary, "\n".join([terminal_report(summary, cells, folder, options.detail), *alerts])

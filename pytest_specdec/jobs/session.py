@@ -61,7 +61,11 @@ class Session:
     def _look_ahead(self, cells: list[Cell], announce: bool) -> None:
         plan, options = forecast(self.planner.engine, self.prompts, cells), self._job.options
         gate_only = f"{plan.download}; the gate's budget is {duration(self._seconds_left)}"
-        if announce and options.worker == 0:
+        if (
+            announce
+            and options.worker == 0
+            and (plan.downloads or not options.budget or self._gated)
+        ):
             self._job.screen.say(f"specdec: {gate_only if self._gated == self.cells else plan}")
         if plan.disk_problem:
             raise SpecdecError(f"{plan.disk_problem} Free some, or pick fewer cells with -k.")
@@ -81,8 +85,12 @@ class Session:
         elif cell not in self._results:
             setup = self._setups[cell]
             cells = [other for other, own in self._setups.items() if own == setup]
-            run = GroupRun(self.planner, self.prompts, self.entries, self.rig)
-            self._keep(cells, run.measure(setup, cells, self._job.options.precision))
+            options = self._job.options
+            share = options.budget and options.budget / len(set(self._setups.values()))
+            run = GroupRun(self.planner, self.prompts, self.entries, self.rig, share)
+            self._keep(
+                cells, run.measure(setup, cells, None if setup.probed else options.precision)
+            )
         return self._results[cell]
 
     def verdict(self, cell: Cell) -> GateCell:

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field, replace
 from pytest_specdec.analysis import race
 from pytest_specdec.analysis.result import CellResult, audited, cell_result
 from pytest_specdec.analysis.speedup import wall_speedup
+from pytest_specdec.analysis.tuning import Decision, decide
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.rig import Rig
 from pytest_specdec.plan.entries import Entries
 from pytest_specdec.plan.planner import Planner
+from pytest_specdec.prompts.conversations import conversations_in
 from pytest_specdec.prompts.prompt import Prompt, cycle_from
 from pytest_specdec.suite import Cell
 
 _CONFIRM_SHARE = 0.25  # of the budget
+_SLICE_SHARE = 0.25  # of a launch
 _LEAST_PROMPTS = 4
 _DRAFTING_SLOWDOWN = 1.5  # what a bad setting may cost against the baseline, for planning
 
@@ -31,16 +34,13 @@ class Standing:
 @dataclass(kw_only=True)
 class Tuning:
     baseline: CellResult
-    winner: CellResult | None = None  # as confirmed
+    decision: Decision
+    winner: CellResult | None = None  # of the race, as confirmed
     standings: list[Standing] = field(default_factory=list)
 
     @property
     def choice(self) -> CellResult:
-        """The winner if it clearly pays and keeps the output; else no drafter."""
-        won = self.winner
-        pays = won and won.wall_speedup_ci and won.wall_speedup_ci[0] > 1
-        sound = won and (won.lossless in ("identical", "near-tie") or won.sampled)
-        return won if won and pays and sound else self.baseline
+        return self.decision.choice
 
 
 class Tuner:
@@ -56,25 +56,33 @@ class Tuner:
         """`cells` are one baseline, then its settings."""
         self._planner, self._entries, self._rig = planner, entries, rig
         self._seconds, self._memory_limit = seconds, memory_limit
-        self._baseline, *self._settings = cells
+        self._baseline, *others = cells
+        typed = [cell for cell in others if cell.speculation and cell.speculation.as_typed]
+        self._settings = [cell for cell in others if cell not in typed]
+        self._present = [cell for cell in typed if not planner.why_absent(cell)]
         self._standings: dict[str, Standing] = {}
         self._deadline = 0.0
 
     def run(self, conversations: list[Prompt]) -> Tuning:
-        prompts = [conversation.turns()[0] for conversation in conversations]
-        if len(prompts) < _LEAST_PROMPTS:
+        whole = conversations_in([conversation.turns()[0] for conversation in conversations])
+        if len(whole) < _LEAST_PROMPTS:
             raise SuiteError(
-                f"tune needs at least {_LEAST_PROMPTS} prompts, to hold some back. Add more."
+                f"tune needs at least {_LEAST_PROMPTS} prompts or conversations, to hold some "
+                f"back, and has {len(whole)}. Add more."
             )
-        held = min(max(2, len(prompts) // 3), race.CONFIRM_LAUNCHES * race.PROMPTS_PER_LAUNCH)
+        part = 2 if self._baseline.setup.source else 3  # close settings need more to tell apart
+        count = min(max(2, len(whole) // part), race.CONFIRM_LAUNCHES * race.PROMPTS_PER_LAUNCH)
+        held, searched = (
+            [p for own in side for p in own] for side in (whole[:count], whole[count:])
+        )
         device = self._planner.launcher(self._baseline).device
         with self._rig.reserved(device, self._baseline.setup, self._planner.session):
             self._deadline = self._rig.progress.deadline = time.monotonic() + self._seconds
-            finalists = self._search(self._eligible(), prompts[held:])
-            tuning = self._confirm(finalists[:1], prompts[:held])
+            finalists = self._search(self._eligible(), searched)
+            tuning = self._confirm(finalists[:1], held)
             for runner_up in finalists[1:2]:
                 if tuning.winner and tuning.winner.lossless == "lossy":
-                    tuning = self._confirm([runner_up], prompts[:held])
+                    tuning = self._confirm([runner_up], held)
         by_progress = sorted(
             self._standings.values(), key=lambda s: (-s.prompts, -(s.wall_speedup or 0))
         )
@@ -91,12 +99,19 @@ class Tuner:
                 raise SuiteError(f"The target alone {why}. Raise --memory, or use a smaller quant.")
             if why:
                 self._standings[cell.id] = Standing(cell.id, 0, None, why)
-            elif not cell.is_baseline:
+            elif not (cell.is_baseline or self._is_present(cell)):
                 kept.append(cell)
-        # Should the budget not reach all, middling drafts are the likeliest to win.
-        return sorted(
-            kept, key=lambda c: (bool(c.speculation and c.speculation.p_min), _from_usual(c))
-        )
+        # Should the budget not reach all, each drafter's middling drafts are the likeliest to win.
+        kept.sort(key=lambda c: (bool(c.speculation and c.speculation.p_min), _from_usual(c)))
+        turns = {
+            cell: [own.drafter for own in kept[:at]].count(cell.drafter)
+            for at, cell in enumerate(kept)
+        }
+        return sorted(kept, key=turns.__getitem__)
+
+    def _is_present(self, cell: Cell) -> bool:
+        command = self._planner.launcher(cell).command
+        return any(self._planner.launcher(own).command == command for own in self._present)
 
     def _arms(self, cells: list[Cell], prompts: list[Prompt], campaign: str) -> list[Arm]:
         arms: list[Arm] = []
@@ -111,8 +126,8 @@ class Tuner:
         if len(cells) < 2:
             return cells
         baseline, *runners = arms = self._arms(cells, prompts, "search")
-        group = self._rig.group(arms, prompts)
-        end = self._deadline - _CONFIRM_SHARE * self._seconds
+        group = self._rig.group(arms, prompts, _SLICE_SHARE)
+        end = self._deadline - _CONFIRM_SHARE * self._seconds * (1 + 0.6 * bool(self._present))
         began = time.monotonic()
         group.launch(prompts[:1], {baseline: {prompts[0].id}})
         affordable = (end - began) / 3 / (_DRAFTING_SLOWDOWN * (time.monotonic() - began))
@@ -129,23 +144,33 @@ class Tuner:
                 time_left = heat_end - time.monotonic()
                 if position and (time_left <= 0 or not runners):
                     break
-                batch = cycle_from(prompts, position, race.PROMPTS_PER_LAUNCH)
+                batch = cycle_from(prompts, position, min(race.PROMPTS_PER_LAUNCH, len(prompts)))
                 work = dict.fromkeys(runners, frozenset(prompt.id for prompt in batch))
                 position += group.launch(batch, work, time_left / launches_left)
+                runners = self._without_clear_losers(runners)
             runners = self._rank(runners)
         for arm in arms:
             if arm.run.launches or arm.failure:
                 self._entries.conclude(self._entries.of(arm.cell), arm)
         return [arm.cell for arm in runners[:2]]
 
+    def _without_clear_losers(self, arms: list[Arm]) -> list[Arm]:
+        ranked = self._rank(arms)
+        losers = race.clear_losers(
+            {arm: arm.sample(with_loops=False) for arm in ranked[:1] + ranked[2:]}
+        )
+        return [arm for arm in ranked if arm not in losers]
+
     def _rank(self, arms: list[Arm]) -> list[Arm]:
         samples = {}
         for arm in arms:
-            sample = arm.sample()
+            sample = arm.sample(with_loops=False)
             lossy = audited(arm.run, arm.baseline.run)[0].verdict == "lossy"
             out = "lossy" if lossy else (arm.failure or "").partition("\n")[0]
             if not out and arm.never_drafts:
                 out = "drafted nothing"
+            if not (out or len(sample)) and arm.run.records:
+                out = "its replies loop, or are too short"
             speedup = wall_speedup(sample)[0] if len(sample) else None
             self._standings[arm.cell.id] = Standing(
                 arm.cell.id, len(sample), speedup, out or "slower"
@@ -155,26 +180,30 @@ class Tuner:
         return race.ranked(samples)
 
     def _confirm(self, cells: list[Cell], prompts: list[Prompt]) -> Tuning:
-        arms = self._arms(cells, prompts, "tune")
-        group, position = self._rig.group(arms, prompts), 0
-        size = max(1, len(prompts) // race.CONFIRM_LAUNCHES) if cells else 1
-        least = min(3, len(prompts)) if cells else 1
+        arms = self._arms([*self._present, *cells], prompts, "tune")
+        group, position = self._rig.group(arms, prompts, _SLICE_SHARE), 0
+        size = max(1, len(prompts) // race.CONFIRM_LAUNCHES) if arms[1:] else 1
+        least = min(3, len(prompts)) if arms[1:] else 1
         while position < len(prompts) and (
-            position < least or (cells and time.monotonic() < self._deadline)
+            position < least or (arms[1:] and time.monotonic() < self._deadline)
         ):
             batch = prompts[position : position + size]
             work = dict.fromkeys(arms, frozenset(prompt.id for prompt in batch))
-            position += group.launch(batch, work, (self._deadline - time.monotonic()) / 2)
+            share = max(0.2, 1.5 * len(batch) / (len(prompts) - position))
+            left = self._deadline - time.monotonic()
+            position += group.launch(batch, work, min(0.9, share) * left)
         results = []
         for arm in arms:
             entry = self._entries.conclude(self._entries.of(arm.cell), arm)
             results.append(cell_result(entry, self._planner.store.run))
-        winner = results[1] if cells else None
+        winner = results[-1] if cells else None
         if winner:
             seen = self._standings.get(winner.id, Standing(winner.id, 0, None, ""))
             outcome = "lossy" if winner.lossless == "lossy" else "won the race"
             self._standings[winner.id] = replace(seen, outcome=outcome)
-        return Tuning(baseline=results[0], winner=winner)
+        return Tuning(
+            baseline=results[0], winner=winner, decision=decide(results, self._planner.store.run)
+        )
 
 
 def _from_usual(cell: Cell) -> float:

@@ -17,19 +17,40 @@ DEFAULT_P_MIN = (0.0, 0.75)
 def suite_of_files(target: str, drafts: Sequence[str], root: Path) -> dict[str, Any]:
     """A suite for one target, its draft files and an n-gram drafter."""
 
-    def named(model: str) -> dict[str, Any]:
-        name = model.replace("\\", "/").rpartition("/")[2].removesuffix(".gguf")
-        return {"name": name[:70], "model": model, "quants": ["Q8_0"] * is_safetensors_repo(model)}
+    drafters = [{"name": "ngram", "kind": "ngram-simple"}, *drafters_of_files(drafts, root)]
+    return {"name": "tune", "target": [_named(target) | {"drafter": drafters}]}
 
-    drafters = [{"name": "ngram", "kind": "ngram-simple"}]
+
+def _named(model: str) -> dict[str, Any]:
+    name = model.replace("\\", "/").rpartition("/")[2].removesuffix(".gguf")
+    return {"name": name[:70], "model": model, "quants": ["Q8_0"] * is_safetensors_repo(model)}
+
+
+def drafters_of_files(drafts: Sequence[str], root: Path) -> list[dict[str, Any]]:
+    drafters: list[dict[str, Any]] = []
     for model in dict.fromkeys(drafts):
-        drafter = named(model)
+        drafter = _named(model)
         if not is_safetensors_repo(model):
             drafter["kind"] = engine_module(DEFAULT_ENGINE).kind_of_model(model, root)
-        if any(drafter["name"] == other["name"] for other in drafters):
-            drafter["name"] += f"-{len(drafters)}"
+        if drafter["name"] in ("ngram", *(other["name"] for other in drafters)):
+            drafter["name"] += f"-{len(drafters) + 1}"
         drafters.append(drafter)
-    return {"name": "tune", "target": [named(target) | {"drafter": drafters}]}
+    return drafters
+
+
+def with_own_drafters(
+    suite: Suite, found: list[dict[str, Any]], k: Sequence[int], p_min: Sequence[float]
+) -> Suite:
+    """`found` are the engine's drafters to try on the suite's one target, the user's own server."""
+    data = suite.model_dump(exclude_unset=True)
+    for drafter in (own for own in found if isinstance(own["k"], list)):
+        drafter["k"] = list(k) or drafter["k"]
+        if "p_min" in drafter:
+            drafter["p_min"] = list(p_min) or drafter["p_min"]
+    own = data["target"][0]
+    named = {drafter["name"] for drafter in own.get("drafter", ())}
+    own["drafter"] = [*own.get("drafter", ()), *(d for d in found if d["name"] not in named)]
+    return parse_suite(data, suite.folder, "tune")
 
 
 def with_grid(
@@ -47,7 +68,7 @@ def with_grid(
                 drafter["p_min"] = _axis(p_min, drafter.get("p_min", ()), DEFAULT_P_MIN, lists)
     for table, values in changes.items():
         data[table] = {**data.get(table, {}), **values}
-    for table in ("curves", "ksweep", "workload"):
+    for table in ("curves", "ksweep", "workload", "health"):
         data.pop(table, None)
     if "prompts" in changes:
         data.get("final", {}).pop("prompts", None)

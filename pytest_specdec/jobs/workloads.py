@@ -27,7 +27,7 @@ def with_workload_inputs(
         whole, measured = prompts.pool(setup.prompts), prompts.conversations(setup.prompts)
         selection = study_diversity(whole.prompts, measured, settings.subset)
         found |= {cell: replace(found[cell], selection=selection) for cell in diverse}
-    if setup.concurrency == min(settings.concurrency):
+    if setup.concurrency == min(settings.concurrency) and not (setup.probed or setup.source):
         # One model for each drafter, from its longest draft. N-grams don't draft every round.
         longest = {
             replace(spec, k=0): cell

@@ -1,5 +1,6 @@
 """One server process, which cannot outlive this one."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -12,7 +13,9 @@ import psutil
 
 from pytest_specdec.errors import NoMemoryError, ServerError
 
+PORT = "{port}"
 _WATCHDOG = Path(__file__).with_name("watchdog.py")
+_GRACE_S = 10
 
 
 def free_port() -> int:
@@ -23,18 +26,32 @@ def free_port() -> int:
 
 class ServerProcess:
     def __init__(
-        self, command: Sequence[str], cpus: Sequence[int] = (), env: Mapping[str, str] | None = None
+        self,
+        command: Sequence[str],
+        cpus: Sequence[int] = (),
+        env: Mapping[str, str] | None = None,
+        *,
+        folder: Path | None = None,
+        stop: Sequence[str] = (),
     ) -> None:
-        self.port = free_port()
-        self.command = [*command, "--port", str(self.port)]
+        """A wrapper has {port} in `command` or `env`. `stop` is run once it has ended."""
+        self.port, command = free_port(), list(map(str, command))
+
+        def filled(word: str) -> str:
+            return word.replace(PORT, str(self.port))
+
+        wraps = any(PORT in word for word in (*command, *(env or {}).values()))
+        self.command = [filled(word) for word in (*command, *("--port", PORT) * (not wraps))]
+        settings = {"cpus": list(cpus), "grace": _GRACE_S * wraps, "stop": list(map(filled, stop))}
         # Appending, so that our reads never move the place where the server writes.
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by stop)
         self._watchdog = subprocess.Popen(
-            [sys.executable, "-I", "-S", _WATCHDOG, ",".join(map(str, cpus)), *self.command],
+            [sys.executable, "-I", "-S", _WATCHDOG, json.dumps(settings), *self.command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=env,
+            env=env and {name: filled(value) for name, value in env.items()},
+            cwd=folder,
             start_new_session=True,
         )
         assert self._watchdog.stdout

@@ -1,17 +1,19 @@
 """Runs one server and kills it when standard input closes, as it does however the parent ends.
 
-Usage: python -I -S watchdog.py CPUS COMMAND...   Prints the server's pid, then its exit status.
+Usage: python -I -S watchdog.py SETTINGS COMMAND...   Prints the server's pid, then its exit status.
+SETTINGS is JSON: `cpus`; `grace`, the seconds that a wrapper gets to clean up; `stop`, a command.
 """
 
 import contextlib
 import ctypes
+import json
 import os
 import signal
 import subprocess
 import sys
 import threading
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def _die_with_watchdog() -> None:
@@ -19,15 +21,33 @@ def _die_with_watchdog() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _kill(server: "subprocess.Popen[bytes]") -> None:
+def _signal(server: "subprocess.Popen[bytes]", *names: str) -> None:
     with contextlib.suppress(OSError):
         if sys.platform == "win32":
             server.kill()
         else:
-            os.killpg(server.pid, signal.SIGKILL)  # a wrapper script's children too
+            for name in names:
+                os.killpg(server.pid, getattr(signal, name))  # a wrapper script's children too
 
 
-def main() -> None:
+def _kill_orphans() -> None:
+    """Those that left the server's process group. Linux has handed them to us."""
+    with contextlib.suppress(OSError):
+        while True:
+            with open(f"/proc/self/task/{os.getpid()}/children") as listed:  # noqa: PTH123
+                orphans = list(map(int, listed.read().split()))
+            for pid in orphans:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+            if not orphans:
+                return
+
+
+def main(cpus: list[int], grace: float, stop: list[str]) -> None:
+    if cpus and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:
         server = subprocess.Popen(
             sys.argv[2:],
@@ -41,18 +61,24 @@ def main() -> None:
 
     def wait_for_parent() -> None:
         os.read(0, 1)
-        _kill(server)
+        if grace:
+            _signal(server, "SIGTERM", "SIGCONT")
+            threading.Event().wait(grace)
+        _signal(server, "SIGKILL")
 
     threading.Thread(target=wait_for_parent, daemon=True).start()
-    signal.signal(signal.SIGTERM, lambda *_: _kill(server))
+    signal.signal(signal.SIGTERM, lambda *_: _signal(server, "SIGKILL"))
     try:
         print(server.pid, flush=True)
         print(server.wait(), flush=True)
     finally:
-        _kill(server)
+        _signal(server, "SIGKILL")
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            if stop:
+                words = [word.replace("{pid}", str(server.pid)) for word in stop]
+                subprocess.run(words, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
+        _kill_orphans()
 
 
 if __name__ == "__main__":
-    if sys.argv[1] and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, map(int, sys.argv[1].split(",")))
-    main()
+    main(**json.loads(sys.argv[1]))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from pytest_specdec.analysis.findings import may_draft_nothing, speculation_only_errors
+from pytest_specdec.analysis.loops import without_loops
 from pytest_specdec.analysis.replay import replayed_counts
 from pytest_specdec.analysis.sample import (
     Pair,
@@ -12,6 +13,7 @@ from pytest_specdec.analysis.sample import (
     paired,
     usable,
 )
+from pytest_specdec.analysis.slices import timed_sample
 from pytest_specdec.engine import Launcher
 from pytest_specdec.records import Reference, Run
 from pytest_specdec.suite import Cell
@@ -49,17 +51,24 @@ class Arm:
     def k(self) -> int:
         return self.launcher.k_limit or 0
 
+    @property
+    def remembers(self) -> bool:
+        return bool(self.launcher.kind and self.launcher.kind.remembers)
+
     def pairs(self) -> list[Pair]:
         return paired(self.run, self.baseline.run)
 
-    def sample(self) -> Sample:
-        return Sample.of([pair for pair in usable(self.pairs()) if pair[0].variant == "real"])
+    def sample(self, with_loops: bool = True) -> Sample:
+        real = [pair for pair in usable(self.pairs()) if pair[0].variant == "real"]
+        return timed_sample(
+            real if with_loops else without_loops(real), self.run, self.baseline.run
+        )[0]
 
     def counts_at(self, k: int) -> Sample:
         return replayed_counts(usable(self.pairs()), k)
 
     def lacking(self) -> list[str]:
-        if self.failure or self._is_pointless():
+        if self.failure or self.is_pointless:
             return []
         done = {record.prompt for record, _ in self.pairs()} | {
             failure.prompt
@@ -76,8 +85,12 @@ class Arm:
             return False
         return not any(record.draft_n for record in self.run.records)
 
-    def _is_pointless(self) -> bool:
+    @property
+    def is_pointless(self) -> bool:
         """No use in going on: the analysis will fail it."""
         timed = sum(not record.is_sentinel for record in self.run.records)
-        enough = timed >= _PROMPTS_TO_PROVE_DRAFTING
-        return enough and (self.never_drafts or any(r.draft_n for r in self.baseline.run.records))
+        told = any(finding.fails for launch in self.run.launches for finding in launch.findings)
+        base = self.baseline.run.records if self.baseline.cell.is_baseline else []
+        enough = timed >= (1 if told else _PROMPTS_TO_PROVE_DRAFTING)
+        silent = told and not any(record.draft_n for record in self.run.records)
+        return enough and (silent or self.never_drafts or any(record.draft_n for record in base))

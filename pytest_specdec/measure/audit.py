@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_specdec.engine import Endpoint
+from pytest_specdec.analysis.draws import distance_to_the_cuts
+from pytest_specdec.engine import Endpoint, TopLogprobs
 from pytest_specdec.errors import RequestError
 from pytest_specdec.records import Audit, Calibration, Divergence, DivergenceKind, Record
 
@@ -12,6 +13,7 @@ _RESYNC_TOKENS = 12  # what comes after the next divergence is wasted, so ask fo
 _TOP_COUNTS = (20, 2000)
 _CALIBRATION_TOKENS = 16
 _CONTEXT_TOKENS = 24
+_FOLLOWED_DRAWS = 32  # each costs a request
 
 
 def _shared(ours: Sequence[int], theirs: Sequence[int]) -> int:
@@ -23,6 +25,8 @@ def audit_without_server(record: Record, base: Record) -> Audit | None:
     """For a reply that agrees as far as both go. None for the rest."""
     reply, agreed = record.tokens, _shared(record.tokens, base.tokens)
     audit = Audit(prompt=record.prompt, block=record.block, checked=agreed, total=len(reply))
+    if record.lost_ids and (record.text, record.token_count) == (base.text, base.token_count):
+        return replace(audit, checked=len(reply))
     if record.lost_ids or base.lost_ids or not (reply and base.tokens):
         return replace(audit, checked=0, error="the server didn't give every token id")
     stop = base.stop if agreed == len(base.tokens) else None
@@ -43,7 +47,7 @@ class Auditor:
         """With `either_side`, the server that is asked is itself in doubt."""
         record, reply, found = self._record, self._reply, list[Divergence]()
         at, expected, ended = 0, self._base.tokens, self._base.stop == "eos"
-        before = self._baseline.untimed_tokens
+        before, sampling = self._baseline.untimed_tokens, self._base.sampling
         while expected:
             agreed = _shared(reply[at:], expected)
             at += agreed
@@ -54,7 +58,9 @@ class Auditor:
             if agreed < len(expected):
                 found.append(self._weighed(at, expected[agreed], either_side))
                 at += 1
-                if at == len(reply) or not resync or len(found) >= MAX_DIVERGENCES:
+                if resync and sampling and not sampling.constrained:
+                    at = self._follow_draws(at, found)
+                if at == len(reply) or sampling or not resync or len(found) >= MAX_DIVERGENCES:
                     break
             elif ended:
                 found.append(self._shown(at, "past-end", None))
@@ -87,12 +93,36 @@ class Auditor:
             return [max(top, key=top.__getitem__)], False
         return answer.tokens, answer.ended
 
-    def _weighed(self, at: int, expected: int, either_side: bool) -> Divergence:
-        actual = self._reply[at]
+    def _top(self, at: int, *needed: int) -> TopLogprobs:
+        sampling = self._base.sampling
+        ids, penalties = self._prompt + self._reply[:at], sampling.penalties if sampling else None
         for count in _TOP_COUNTS:
-            top = self._baseline.top_logprobs(self._prompt + self._reply[:at], count)
-            if actual in top:
+            top = self._baseline.top_logprobs(ids, count, penalties=penalties)
+            if all(token in top for token in needed):
                 break
+        return top
+
+    def _follow_draws(self, at: int, found: list[Divergence]) -> int:
+        """The draws are no longer shared from here, but each token must still be possible."""
+        assert self._base.sampling
+        end = min(len(self._reply), at + _FOLLOWED_DRAWS)
+        for position in range(at, end):
+            top = self._top(position, token := self._reply[position])
+            if margin := distance_to_the_cuts(top, token, self._base.sampling):
+                best = max(top, key=top.__getitem__)
+                found.append(self._shown(position, "token", best, round(margin, 4)))
+        return end
+
+    def _weighed(self, at: int, expected: int, either_side: bool) -> Divergence:
+        actual, sampling = self._reply[at], self._base.sampling
+        top = self._top(at, actual, *[expected] * bool(sampling))
+        if sampling:
+            odds = top.get(expected, min(top.values())) - top.get(actual, min(top.values()))
+            margin = distance_to_the_cuts(top, actual, sampling, expected)
+            if either_side:
+                margin = max(margin, distance_to_the_cuts(top, expected, sampling, actual))
+            shown = self._shown(at, "token", expected, round(margin, 4))
+            return replace(shown, odds=round(odds, 4)) if sampling.temperature else shown
         # A token outside the list is at least as bad as the list's last.
         doubted = [actual, expected] if either_side else [actual]
         margin = max(top.values()) - min(top.get(token, min(top.values())) for token in doubted)

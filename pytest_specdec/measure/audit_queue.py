@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from pytest_specdec.analysis.evidence import predates_sampled_audits
 from pytest_specdec.analysis.sample import paired
 from pytest_specdec.engine import Endpoint
 from pytest_specdec.errors import InvalidReplyError, RequestError
@@ -52,7 +53,7 @@ class AuditQueue:
                 for audit in arm.run.audits
                 if not audit.error and (calibrated or not audit.divergences)
             }
-            for record, base in paired(arm.run, arm.reference.run):
+            for record, base in paired(arm.run, arm.reference.run, with_greedy=True):
                 if (record.block, record.prompt) not in done:
                     self.add(arm, record, base)
 
@@ -67,7 +68,7 @@ class AuditQueue:
         self._add(_Pending(arm, arm, then, record))
 
     def _add(self, item: _Pending) -> None:
-        if item.arm.cell.setup.decoding.temperature > 0:
+        if predates_sampled_audits(item.base, item.reference.run):
             return
         if audit := audit_without_server(item.record, item.base):
             self._store.add(item.arm.run, audit)

@@ -5,19 +5,24 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence, Set
 
+from pytest_specdec.engine import Endpoint
+from pytest_specdec.errors import InvalidReplyError
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.audit_queue import AuditQueue
 from pytest_specdec.measure.pool import ServerPool
 from pytest_specdec.measure.progress import Progress
 from pytest_specdec.measure.requests import Requests
+from pytest_specdec.measure.slicing import Slicer
 from pytest_specdec.measure.supervisor import CrowdedError, Supervisor
 from pytest_specdec.measure.timing import Timer
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Failure, Record
+from pytest_specdec.records.replies import GREEDY
 from pytest_specdec.suite.schema import Measure
 
 _USABLE_MEMORY = 0.9
 _LOADING_SHARE = 0.1
+_GREEDY_PASS = (2, 4)  # requests in a launch, and in all
 _Outcomes = dict[Arm, dict[str, Record | Failure]]
 
 
@@ -29,7 +34,9 @@ class Group:
         settings: Measure,
         pool: ServerPool,
         progress: Progress,
+        slice_share: float = 0,
     ) -> None:
+        """`slice_share` of a launch's time goes to slices, where they can work."""
         self.arms, self.prompts = list(arms), list(prompts)
         self.progress = progress
         self._store, self._settings = pool.store, settings
@@ -39,13 +46,28 @@ class Group:
         self._supervisor = Supervisor(pool)
         self._requests = Requests(setup, self._baseline_reply)
         self._timer = Timer(self._supervisor, self._requests)
-        self._audits = AuditQueue(
-            self._supervisor,
-            lambda name, endpoint: self._requests.ids(self._by_id[name], endpoint),
-            settings.resync_every,
-        )
+        self._audits = AuditQueue(self._supervisor, self._audited_ids, settings.resync_every)
+        self._slicer = Slicer(self._supervisor, self._requests, self._rotated)
+        asked = {"auto": slice_share, "slices": slice_share or 0.25, "replies": 0}[settings.timing]
+        self._slice_share = 0 if setup.concurrency else asked
+        self._cached = setup.decoding.prompt_cache
+        self._twins: tuple[str, list[Prompt]] = "", []
         self._together: bool | None = None
         self._turn = 0
+
+    @property
+    def slices(self) -> bool:
+        return (
+            bool(self._slice_share) and len(self.arms) > 1 and self.together and self._slicer.works
+        )
+
+    def _audited_ids(self, name: str, endpoint: Endpoint) -> list[int]:
+        prompt = self._by_id.get(name) or self._by_id[name.removesuffix(f"@{GREEDY}")]
+        if prompt.has_media:
+            raise InvalidReplyError(
+                "a prompt with an image or a sound can't be asked again as tokens"
+            )
+        return self._requests.ids(prompt, endpoint)
 
     @property
     def cells(self) -> list[Arm]:
@@ -136,15 +158,87 @@ class Group:
     ) -> int:
         if not self._turn:
             self.progress.resume()  # or the first estimate would charge each request for loading
+        started, share = time.monotonic(), self._slice_share * self.slices
+        replies_end, done = started + (deadline - started) * (1 - share), list[Prompt]()
         for index, block in enumerate(blocks):
             began = time.monotonic()
             outcomes = {arm: self._time(arm, block, index, work) for arm in self._rotated(arms)}
             self._settle(outcomes)
-            for reference in self._audits.references:
-                self._audits.work_off(reference)
-            if 2 * time.monotonic() - began > deadline:
-                return index + 1
-        return len(blocks)
+            done += block
+            if not self._cached:  # or they would take the conversation's place in the cache
+                self._work_off_audits()
+            if 2 * time.monotonic() - began > replies_end or self._is_over(arms):
+                break
+        spent = time.monotonic() - started
+        self._settle({arm: self._greedy_pass(arm, done, work) for arm in arms})
+        self._work_off_audits()
+        if share:
+            left = deadline - time.monotonic()
+            self._slice(
+                arms, max(left, spent * share) if left < math.inf else spent * share / (1 - share)
+            )
+        return math.ceil(len(done) / self.block_size)
+
+    def narrow(self, seconds: float) -> None:
+        """A launch of slices alone."""
+        self._supervisor.launch = uuid.uuid4().hex[:12]
+        arms = [arm for arm in self.arms if not arm.failure]
+        try:
+            if self._start_all(arms):
+                self._slice(arms, seconds)
+        finally:
+            self._supervisor.pool.close()
+
+    def _slice(self, arms: list[Arm], seconds: float) -> None:
+        running = [arm for arm in arms if arm in self._supervisor.pool.running]
+        if len(running) > 1 and running[0].cell.is_baseline:
+            replies = {r.content: r for r in running[0].run.records[-48:] if r.variant == "real"}
+            places = [
+                (self._by_id[r.prompt], r) for r in replies.values() if r.prompt in self._by_id
+            ]
+            self.progress.show("timing rounds")
+            self._slicer.run(running, places, seconds)
+
+    def _is_over(self, arms: list[Arm]) -> bool:
+        """Every cell that was to run has failed, or is known to draft nothing."""
+        cells = [arm for arm in arms if not arm.cell.is_baseline]
+        return (
+            self._cached and bool(cells) and all(arm.failure or arm.is_pointless for arm in cells)
+        )
+
+    def _greedy_pass(
+        self, arm: Arm, done: Sequence[Prompt], work: Mapping[Arm, Set[str]]
+    ) -> dict[str, Record | Failure]:
+        """A few requests once more at temperature 0, where a wrong token is plainest.
+
+        They are streamed, so they also show each round, which the chat route doesn't.
+        """
+        launch = self._supervisor.launch
+        if self._twins[0] != launch:
+            earlier = [r for r in arm.run.records if r.variant == GREEDY]
+            hidden = {
+                r.prompt for r in arm.run.records[-len(done) - 1 :] if r.sampling or not r.drafted
+            }
+            fit = [p for p in done if p.id in hidden and not (p.has_media or p.synthetic)]
+            fit.sort(key=lambda prompt: -sum(r.domain == prompt.domain for r in earlier))
+            last_of_domain = list({prompt.domain: prompt for prompt in fit}.values())[::-1]
+            room = min(_GREEDY_PASS[0], _GREEDY_PASS[1] - len(earlier)) if len(self.arms) > 1 else 0
+            self._twins = launch, list(dict.fromkeys(last_of_domain + fit[::-1]))[: max(0, room)]
+        found: dict[str, Record | Failure] = {}
+        for prompt in self._twins[1]:
+            if prompt.id in work[arm] and not (
+                arm.failure or arm.baseline.failure or arm.is_pointless
+            ):
+                twin = self._by_id[prompt.greedy_twin().id] = prompt.greedy_twin()
+                for outcome in self._timer.time(arm, [twin], f"{launch}-{GREEDY}"):
+                    if isinstance(outcome, Record):
+                        self._store.add(arm.run, outcome)
+                        found[outcome.prompt] = outcome
+        return found
+
+    def _work_off_audits(self) -> None:
+        for reference in self._audits.references:
+            self._audits.work_off(reference)
 
     def _one_at_a_time(
         self,
@@ -167,6 +261,8 @@ class Group:
                 if sets_the_pace and outcomes[arm] and time.monotonic() > deadline:
                     blocks = blocks[: index + 1]
                     break
+            if outcomes[arm]:
+                outcomes[arm] |= self._greedy_pass(arm, [p for own in blocks for p in own], work)
         self._settle(outcomes)
         self._audit_each_alone()
         return len(blocks)

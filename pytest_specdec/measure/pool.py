@@ -1,6 +1,6 @@
 """The servers that are running now."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -20,6 +20,7 @@ class Server:
     endpoint: Endpoint
     meter: Meter
     spinners: Spinners
+    conversations: set[str] = field(default_factory=set)  # that it has been in
 
 
 class ServerPool:

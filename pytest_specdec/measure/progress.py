@@ -1,16 +1,18 @@
 """The live line that says what is running and how long is left."""
 
 import logging
+import math
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
 from pytest_specdec.shell import inert
 
 _LOG_EVERY_S = 30
+_ESTIMATE_EVERY_S = 10
 # Make room below, save the cursor, write there and come back: pytest's own line stays whole.
 _ON_NEXT_LINE = "\x1bD\x1b[A\x1b7\x1b[B\r\x1b[K{}\x1b8"
 
@@ -80,13 +82,27 @@ class Progress:
         self.remaining = 0  # requests
         self.may_stop_early = False
         self.deadline: float | None = None
+        self.so_far: Callable[[], str] = str  # the estimate, in a few words
+        self.tell_every = math.inf  # seconds
+        self._left, self._estimate = "", ""
+        self._estimated = self._told = time.monotonic()
         self._done = 0
         self._spent = 0.0
         self._mark = time.monotonic()
 
     def resume(self) -> None:
         """Time since the last request went on something else than measuring."""
-        self._mark = time.monotonic()
+        self._mark = self._told = time.monotonic()
+
+    def tell(self) -> None:
+        self._told, self._estimate = time.monotonic(), self.so_far()
+        if self._estimate:
+            self.screen.say(f"specdec: so far, {self._estimate}")
+
+    def show(self, doing: str) -> None:
+        self.screen.status(
+            "; ".join(filter(None, [f"specdec: {self._left}", self._estimate, doing]))
+        )
 
     def advance(self, cell: str, requests: int) -> None:
         now = time.monotonic()
@@ -100,4 +116,9 @@ class Progress:
             estimate = duration(self.remaining * self._spent / self._done)
             word = "at most" if self.may_stop_early else "about"
             left = f"{self._done}/{self._done + self.remaining} requests, {word} {estimate}"
-        self.screen.status(f"specdec: {left} left ({cell})")
+        self._left = f"{left} left"
+        if now - self._told > self.tell_every:
+            self.tell()
+        elif now - self._estimated > _ESTIMATE_EVERY_S:
+            self._estimated, self._estimate = now, self.so_far()
+        self.show(cell)

@@ -1,14 +1,20 @@
 """The request for a prompt, worked out once and sent to every server of the group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import RequestError
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.prompts.variants import synthetic_ids
+from pytest_specdec.records import Finding
 from pytest_specdec.suite.cells import Setup
 
 _KEPT_AT_FRONT = 64  # tokens, so that a cut leaves the chat template's opening whole
+_GREEDY_TOKENS = 96
+_PINNED = {"temperature", "top_k", "top_p"}
+_SAMPLERS = (*_PINNED, "seed", "min_p", "typical_p", "repeat_penalty", "presence_penalty")
+_NEED_THE_CHAT_ROUTE = ("tools", "tool_choice", "response_format")
 
 
 class Requests:
@@ -16,15 +22,73 @@ class Requests:
         """`reply_to` gives the baseline's reply to a prompt id."""
         self._setup, self._reply_to = setup, reply_to
         self._known: dict[str, list[int]] = {}
+        self._tools_checked = False
 
     def of(self, prompt: Prompt, endpoint: Endpoint) -> Request:
-        decoding = self._setup.decoding
-        sampling = decoding.model_dump(include={"temperature", "top_k", "top_p", "seed"})
+        decoding, ids, chat = self._setup.decoding, self.ids(prompt, endpoint), self._chat(prompt)
+        own_limit = int(chat.pop("max_tokens", 0))
+        limit = min(own_limit, decoding.max_tokens) if own_limit > 0 else decoding.max_tokens
+        if prompt.greedy:
+            return Request(
+                ids=ids,
+                max_tokens=min(limit, _GREEDY_TOKENS),
+                greedy=True,
+                cached=decoding.prompt_cache,
+            )
+        asked = {key: chat.pop(key) for key in _SAMPLERS if key in chat}
         return Request(
-            ids=self.ids(prompt, endpoint),
-            max_tokens=decoding.max_tokens,
-            sampling=sampling | {"repeat_penalty": 1},
+            ids=ids,
+            max_tokens=limit,
+            sampling=self._sampling(prompt, asked),
+            cached=decoding.prompt_cache,
+            chat=chat if self.goes_as_chat(prompt, endpoint) else None,
         )
+
+    def _sampling(self, prompt: Prompt, asked: dict[str, Any]) -> dict[str, Any]:
+        """What the suite writes out, then the request's own, then the lab's pins."""
+        setup, decoding = self._setup, self._setup.decoding
+        pins = {} if setup.source else decoding.model_dump(include=_PINNED) | {"repeat_penalty": 1}
+        found = pins | asked | decoding.model_dump(include=set(setup.insists_on) - {"seed"})
+        if "seed" in setup.insists_on or found.get("seed", -1) in (-1, 2**32 - 1):
+            # Every server gets the same, and with one for all requests their draws would be alike.
+            own = int(prompt.content[:7], 16) if found.get("temperature") != 0 else 0
+            found["seed"] = (decoding.seed + own) % (2**32 - 1)
+        return found
+
+    def goes_as_chat(self, prompt: Prompt, endpoint: Endpoint) -> bool:
+        setup = self._setup
+        wanted = setup.source or setup.decoding.prompt_cache or prompt.chat
+        return bool(wanted) and not (self._is_raw(endpoint) or prompt.synthetic or prompt.length)
+
+    def remarks(self, prompt: Prompt, endpoint: Endpoint) -> Iterator[Finding]:
+        """What of a request that was just sent didn't reach the model."""
+        chat = prompt.request if prompt.chat else {}
+        lost = [key for key in _NEED_THE_CHAT_ROUTE if key in chat]
+        if chat and not self.goes_as_chat(prompt, endpoint):
+            lost = sorted(chat.keys() - {"messages", "max_tokens", *_SAMPLERS})
+            if lost:
+                text = (
+                    f"Raw prompts go without {', '.join(lost)}. Use a model with a chat template."
+                )
+                yield Finding("not-sent", text)
+            return
+        if lost and not endpoint.capabilities.chat_route:
+            yield Finding(
+                "not-sent",
+                "This build's chat route gives no token ids, so requests went as the template's "
+                f"tokens, without the grammar for {' and '.join(lost)}. Use a newer build.",
+            )
+        if "tools" in chat and not self._tools_checked:
+            self._tools_checked = True
+            bare = {
+                key: value for key, value in chat.items() if key not in ("tools", "tool_choice")
+            }
+            if endpoint.encode_chat(bare) == self.ids(prompt, endpoint):
+                yield Finding(
+                    "ignored-tools",
+                    "The model's chat template ignores tools, so they aren't in the prompt. "
+                    "Give a template that has them, with --chat-template-file.",
+                )
 
     def ids(self, prompt: Prompt, endpoint: Endpoint) -> list[int]:
         if prompt.content not in self._known:
@@ -34,14 +98,14 @@ class Requests:
     def known(self, content: str) -> list[int]:
         return self._known.get(content, [])
 
+    def _is_raw(self, endpoint: Endpoint) -> bool:
+        return self._setup.raw or not (endpoint.capabilities.chat_template or self._setup.source)
+
     def _work_out(self, prompt: Prompt, endpoint: Endpoint) -> list[int]:
-        messages = self._conversation(prompt)
-        if self._setup.raw or not endpoint.capabilities.chat_template:
-            ids = endpoint.encode("\n\n".join(content for _, content in messages))
+        if self._is_raw(endpoint):
+            ids = endpoint.encode("\n\n".join(content for _, content in self._conversation(prompt)))
         else:
-            ids = endpoint.encode_chat(
-                {"messages": [{"role": r, "content": c} for r, c in messages]}
-            )
+            ids = endpoint.encode_chat(self._chat(prompt))
         if prompt.synthetic:
             if not (vocabulary := endpoint.ordinary_tokens()):
                 raise RequestError("the target lists no tokens to draw from")
@@ -50,6 +114,11 @@ class Requests:
             front = min(_KEPT_AT_FRONT, prompt.length // 2)
             return ids[:front] + ids[front - prompt.length :]
         return ids
+
+    def _chat(self, prompt: Prompt) -> dict[str, Any]:
+        if prompt.chat:
+            return prompt.request
+        return {"messages": [{"role": r, "content": c} for r, c in self._conversation(prompt)]}
 
     def _conversation(self, prompt: Prompt) -> list[tuple[str, str]]:
         if prompt.follows is None:

@@ -1,6 +1,7 @@
 """Which prompts a group runs: all of them, or until each speedup is known well enough."""
 
 import math
+import time
 from collections import defaultdict
 from dataclasses import replace
 
@@ -12,11 +13,15 @@ from pytest_specdec.suite.cells import Speculation
 
 _ONE_LAUNCH_UP_TO = 24  # prompts
 _LAUNCHES = 10
+_FIRST_LAUNCH_S = 60
+_NARROW_ENOUGH = 0.015  # the standard error that timing leaves
 
 
 def run_every_prompt(group: Group, first: int | None = None) -> None:
     """The study's fixed protocol, spread over several launches when it is long."""
     tried: set[str] = set()
+    if first is None and len(group.prompts) > _launch_size(group):
+        _run_those_that_remember(group)
     while True:
         work = {arm: set(arm.lacking()) - tried for arm in group.arms}
         wanted = set().union(*work.values())
@@ -27,6 +32,42 @@ def run_every_prompt(group: Group, first: int | None = None) -> None:
         names = {prompt.id for prompt in batch}
         group.launch(batch, {arm: own & names for arm, own in work.items()})
         tried |= names
+
+
+def _run_those_that_remember(group: Group) -> None:
+    """Their honest figure is from one pass over the prompts, in order, on one launch."""
+    if work := {arm: set(arm.lacking()) for arm in group.cells if arm.remembers and arm.lacking()}:
+        wanted = set().union(*work.values())
+        group.launch([prompt for prompt in group.prompts if prompt.id in wanted], work)
+
+
+def run_to_budget(group: Group, seconds: float) -> None:
+    """The user's traffic in its order, an early answer, and then whatever narrows it."""
+    deadline, tried = time.monotonic() + seconds, set[str]()
+    share = min(_FIRST_LAUNCH_S, seconds / 2) if group.cells else min(seconds, _FIRST_LAUNCH_S / 4)
+    while not tried or (group.cells and time.monotonic() < deadline):
+        work = {arm: set(arm.lacking()) - tried for arm in group.cells or group.arms}
+        wanted = set().union(*work.values())
+        if not (todo := [prompt for prompt in group.prompts if prompt.id in wanted]):
+            break
+        if any(arm.remembers for arm in work):
+            share = deadline - time.monotonic()
+        tried |= {prompt.id for prompt in todo[: max(1, group.launch(todo, work, share))]}
+        group.progress.tell()
+        left = deadline - time.monotonic()
+        share = left if left < 2 * _FIRST_LAUNCH_S else left / 2
+        if left < _loading_s(group) + 0.05 * seconds:
+            return
+    for _ in range(MIN_LAUNCHES if tried else 0):
+        left = min(deadline - time.monotonic() - _loading_s(group), _FIRST_LAUNCH_S / 3)
+        samples = [arm.sample() for arm in group.cells if not (arm.failure or arm.is_pointless)]
+        noisy = any(own.prediction_noise.se > _NARROW_ENOUGH for own in samples)
+        if group.slices and noisy and left > 2:
+            group.narrow(left)
+
+
+def _loading_s(group: Group) -> float:
+    return sum(arm.run.launches[-1].load_s for arm in group.arms if arm.run.launches)
 
 
 def _launch_size(group: Group) -> int:
@@ -44,8 +85,12 @@ def run_to_precision(group: Group, precision: float) -> dict[Arm, Arm]:
     if not group.cells:
         run_every_prompt(group, first=MIN_PROMPTS)
         return {}
+    _run_those_that_remember(group)
     order = [prompt.id for prompt in group.prompts]
-    stopping = Stopping(group.cells, _replay_sources(group.cells), order, precision)
+    streamed = not any(prompt.chat for prompt in group.prompts)
+    stopping = Stopping(
+        group.cells, _replay_sources(group.cells) if streamed else {}, order, precision
+    )
     while True:
         least = min(group.cheap_launch_size(), len(order) // _LAUNCHES)
         work = {arm: set(own) for arm, own in stopping.next_launch(least).items()}
@@ -59,8 +104,9 @@ def _replay_sources(cells: list[Arm]) -> dict[Arm, Arm]:
     """Replay needs a drafter that proposes the same tokens at any k."""
     sweeps: dict[Speculation, list[Arm]] = defaultdict(list)
     for arm in cells:
-        spec = arm.cell.speculation
-        eligible = arm.cell.setup.decoding.temperature == 0 and not arm.cell.experiment
+        spec, setup = arm.cell.speculation, arm.cell.setup
+        plain = not (setup.decoding.temperature or setup.decoding.prompt_cache or setup.source)
+        eligible = plain and not arm.cell.experiment
         if (
             eligible
             and spec

@@ -67,6 +67,8 @@ class Supervisor:
     def _recover(self, arm: Arm, server: Server, error: Exception) -> str:
         gone = server.endpoint.why_gone(0.5 if isinstance(error, DisconnectedError) else 0)
         if not gone and isinstance(error, RequestError):
+            if arm.remembers:  # or the retry would be a request that it has seen
+                self.pool.stop(arm)
             return str(error)
         what = f"{gone or error}. Its log says: {self.pool.stop(arm)}"
         arm.restarts += 1

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import fields, replace
 
 from pytest_specdec.errors import InvalidReplyError, OverContextError, RequestError
@@ -14,6 +15,7 @@ from pytest_specdec.measure.supervisor import Supervisor
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Failure, Record, Reply
 
+_SHOWN_REPLIES = 12  # of a run, which a report can colour token by token
 _log = logging.getLogger(__name__)
 
 
@@ -36,6 +38,9 @@ class Timer:
         self, arm: Arm, server: Server, prompts: Sequence[Prompt], block: str
     ) -> list[Record | Failure]:
         requests = {prompt.id: self._requests.of(prompt, server.endpoint) for prompt in prompts}
+        for prompt in prompts:
+            if requests[prompt.id].cached and prompt.conversation not in server.conversations:
+                self._catch_up(server, prompt)
         origin = time.perf_counter()
 
         def ask(prompt: Prompt) -> Record | Failure:
@@ -46,10 +51,13 @@ class Timer:
                 return _failure(prompt, error)
             told = arm.cell.id, prompt.id, reply.token_count, reply.wall_ms
             _log.info("request to %s: prompt %r, %d tokens in %.0f ms", *told)
+            if len(arm.run.records) >= _SHOWN_REPLIES and not prompt.greedy:
+                reply = replace(reply, token_ends=[])
             return Record(
                 **{field.name: getattr(reply, field.name) for field in fields(Reply)},
                 prompt=prompt.id,
                 content=prompt.content,
+                conversation=prompt.conversation,
                 domain=prompt.domain,
                 stratum=prompt.stratum,
                 variant=prompt.variant,
@@ -68,12 +76,23 @@ class Timer:
                     outcomes = list(users.map(ask, prompts))
                 finally:
                     users.shutdown(wait=False, cancel_futures=True)
+        for finding in self._requests.remarks(prompts[0], server.endpoint):
+            if finding not in arm.run.findings and arm.baseline is arm and not prompts[0].greedy:
+                self._supervisor.pool.store.add(arm.run, finding)
         usage, timed = server.meter.usage, sum(isinstance(own, Record) for own in outcomes)
         usage = replace(usage, energy_j=usage.energy_j and usage.energy_j / max(1, timed))
         return [replace(own, usage=usage) if isinstance(own, Record) else own for own in outcomes]
 
+    def _catch_up(self, server: Server, prompt: Prompt) -> None:
+        """A server that joins a conversation late first caches what the user's would have."""
+        server.conversations.add(prompt.conversation)
+        if prompt.previous:
+            with suppress(RequestError):
+                earlier = self._requests.of(prompt.previous, server.endpoint)
+                server.endpoint.generate(replace(earlier, max_tokens=1))
+
     def _with_every_id(self, arm: Arm, prompt: Prompt, record: Record) -> Record:
-        if not record.lost_ids or arm.cell.setup.decoding.temperature > 0:
+        if not record.lost_ids or arm.remembers:
             return record
 
         def repeat(server: Server) -> Record:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from pytest_specdec.cache import digest, file_sha256
+from pytest_specdec.campaigns import showing
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.records import Entry, Thresholds
 from pytest_specdec.records.key import canonical
@@ -55,8 +56,16 @@ class Entries:
 def concluded(entry: Entry, arm: Arm, *others: Arm) -> Entry:
     launcher, runs = arm.launcher, [a.run for a in (arm, arm.reference, *others) if a]
     notes, kind = list(launcher.notes), launcher.kind
-    if kind and kind.remembers:
-        notes.append(f"{kind.name} learns from earlier requests, so order matters.")
+    if (
+        arm.remembers
+        and kind
+        and entry.campaign in showing("overview")
+        and len({r.launch for r in arm.run.records}) > 1
+    ):
+        notes.append(
+            f"{kind.name} learns from earlier requests, and a restart made it forget. For one "
+            "unbroken pass, measure afresh."
+        )
     ctx = launcher.overrides.get("ctx", entry.ctx)
     return replace(
         entry,
@@ -67,6 +76,7 @@ def concluded(entry: Entry, arm: Arm, *others: Arm) -> Entry:
         ctx=ctx or next((launch.ctx for launch in arm.run.launches if launch.ctx), 0),
         notes=list(dict.fromkeys([*entry.notes, *notes])),
         findings=list(dict.fromkeys([*entry.findings, *launcher.findings])),
+        suggestions=launcher.suggestions,
         evidence={run.name: run.line_counts for run in runs},
     )
 

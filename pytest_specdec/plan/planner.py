@@ -91,13 +91,20 @@ class Planner:
             concurrency=setup.concurrency,
             models=[[file.sha256 for file in files] for files in models if files],
             decoding=setup.decoding.model_dump(exclude_defaults=True),
+            insists_on=list(setup.insists_on)
+            if setup.source or any(p.chat for p in prompts)
+            else [],
             prompts=digest([(p.id, p.content, p.stratum) for p in prompts]),
             hardware=launcher.hardware,
         )
 
     def _config(self, cell: Cell, key: RunKey, prompts: int, reference: Arm | None) -> RunConfig:
-        launcher = self.launcher(cell)
+        launcher, setup = self.launcher(cell), cell.setup
+        sent = {"max_tokens", "prompt_cache", *setup.insists_on} if setup.source else None
         return RunConfig(
+            as_typed=bool(setup.source),
+            k_flag=launcher.k_flag,
+            diff=launcher.diff,
             key=key.digest,
             cell=cell.id,
             session=self.session,
@@ -113,7 +120,7 @@ class Planner:
             overrides=launcher.overrides,
             target=launcher.target.files,
             draft=launcher.draft.files,
-            decoding=cell.setup.decoding.model_dump(),
+            decoding=setup.decoding.model_dump(include=sent),
             prompts_digest=key.prompts,
             prompt_count=prompts,
             hardware=key.hardware,

@@ -1,11 +1,14 @@
 """The prompts behind a suite's names, each set read once."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pytest_specdec.measure import stresses
 from pytest_specdec.prompts.prompt import Prompt, cycle_from
 from pytest_specdec.prompts.public import throughput_set
-from pytest_specdec.prompts.sets import PromptSet, narrowed, read_sets
+from pytest_specdec.prompts.sets import PromptSet, in_file_order, narrowed, read_sets
 from pytest_specdec.prompts.variants import at_length, with_synthetic
 from pytest_specdec.suite import Suite
 from pytest_specdec.suite.cells import Setup
@@ -34,11 +37,22 @@ class PromptSource:
             self._chosen[settings] = narrowed(pool, settings.per_domain, settings.limit, diverse)
         return self._chosen[settings]
 
+    def in_order(self, setup: Setup) -> list[Prompt]:
+        settings, pool = setup.prompts, self.pool(setup.prompts).prompts
+        if not setup.in_file_order:
+            return self.conversations(settings)
+        if settings.per_domain or settings.select == "diverse":
+            return in_file_order(self.conversations(settings), pool)
+        return pool[: settings.limit]
+
     def of(self, setup: Setup) -> PromptSet:
         """One prompt for each request of a cell, in order."""
         if setup.input_length:
             return self._at_length(setup, setup.input_length)
-        chosen, notes = self.conversations(setup.prompts), self.pool(setup.prompts).notes
+        if setup.probed:
+            return PromptSet(stresses.PROMPTS, [])
+        chosen = self.in_order(setup)
+        notes = [*self.pool(setup.prompts).notes, *_overridden(chosen, setup)]
         if setup.synthetic_seeds:
             return PromptSet(with_synthetic(chosen, setup.synthetic_seeds), notes)
         if setup.concurrency:
@@ -56,3 +70,18 @@ class PromptSource:
         prompts, repeats = at_length(ordered, length, self.suite.workload.length_prompts)
         note = f"The prompts can't fill {length} tokens, so text repeats, which flatters drafters."
         return replace(pool, prompts=prompts, notes=pool.notes + [note] * repeats)
+
+
+def _overridden(prompts: list[Prompt], setup: Setup) -> Iterator[str]:
+    """What the requests ask for, and the suite changes."""
+    changed, decoding = Counter[str](), setup.decoding
+    for request in (prompt.request for prompt in prompts if prompt.chat):
+        own = (key for key in setup.insists_on if key in request)
+        changed.update(key for key in own if request[key] != getattr(decoding, key))
+        changed["max_tokens"] += not 0 < request.get("max_tokens", 1) <= decoding.max_tokens
+    for key, count in (+changed).items():
+        remedy = "Raise --max-tokens." if key == "max_tokens" else "Take it out of [decoding]."
+        yield (
+            f"{count} requests ask for another {key}, and are sent with {getattr(decoding, key)}. "
+            f"{remedy}"
+        )

@@ -34,6 +34,7 @@ def options_from(config: pytest.Config) -> Options:
         budget=budget,
         data_dir=path("data"),
         history=path("history"),
+        detail=config.get_verbosity() > 0,
         root=config.invocation_params.dir,
     )
 

@@ -29,7 +29,7 @@ class Comparison(CellResult):
     def assert_lossless(self) -> None:
         found = self.losslessness
         assert found
-        if self.sampled:
+        if self.time_saved is None or (self.sampled and not found.prompts):
             pytest.skip(f"losslessness is unknown: {found.reason}")
         if found.verdict == "lossy":
             fail(

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from pytest_specdec.errors import PromptError
+from pytest_specdec.prompts.conversations import threaded
 from pytest_specdec.prompts.prompt import Prompt
+from pytest_specdec.prompts.rows import TEXT_KEYS, prompt_of
 
 MAX_FILE_BYTES = 512 * 2**20
 PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"
-_TEXT_KEYS = ("prompt", "turns", "messages")
+MAX_ROW_CHARS = 32 * 2**20
 _Rows = Iterable[tuple[str, Any]]  # where in the file, and what stands there
 
 
@@ -30,7 +32,9 @@ def read_prompt_file(path: Path, name: str | None = None) -> PromptFile:
     rows = (row for row in _rows(path) if not _is_empty(row[1]))
     for index, (place, row) in enumerate(rows):
         try:
-            prompt = _prompt(row, f"{name}-{index:05d}", name)
+            prompt = prompt_of(row, f"{name}-{index:05d}", name)
+            if len(prompt.chat or prompt.text) > MAX_ROW_CHARS:
+                raise ValueError("it is over the limit of 32 MiB for a row. Take it out")
         except (ValueError, RecursionError) as error:
             raise PromptError(f"{path}, {place}: {error}.") from error
         if any(text.startswith(PLACEHOLDER) for text in (prompt.text, *prompt.later_turns)):
@@ -43,7 +47,7 @@ def read_prompt_file(path: Path, name: str | None = None) -> PromptFile:
             if placeholders
             else f"{path} holds no prompts. Add some, or take it out of the suite."
         )
-    return PromptFile(prompts, placeholders)
+    return PromptFile(threaded(prompts), placeholders)
 
 
 def _rows(path: Path) -> _Rows:
@@ -122,7 +126,7 @@ def _csv_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         for delimiter in ",;\t|":
             fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             header = [field.strip().lower() for field in fields]
-            if set(header) & set(_TEXT_KEYS):
+            if set(header) & set(TEXT_KEYS):
                 return index, delimiter, header
     raise PromptError(f"{path} has no header with a `prompt` column. Add one as its first row.")
 
@@ -144,59 +148,3 @@ def _parquet_rows(path: Path) -> _Rows:
 def _is_empty(row: Any) -> bool:
     values = row.values() if isinstance(row, dict) else [row]
     return all(value is None or not str(value).strip() for value in values)
-
-
-def _prompt(row: Any, default_id: str, benchmark: str) -> Prompt:
-    if isinstance(row, str):
-        row = {"prompt": row}
-    if not isinstance(row, dict):
-        raise ValueError("a row is text, or an object with `prompt`, `turns` or `messages`")
-    fields = {key.strip().lower(): v for key, v in row.items() if v not in (None, "", [])}
-    later_turns: list[str] = []
-    if "prompt" in fields:
-        messages = [("user", _text(fields["prompt"]))]
-    elif "turns" in fields:
-        first, *later_turns = (_text(turn) for turn in _as_list(fields["turns"]))
-        messages = [("user", first)]
-    elif "messages" in fields:
-        messages = _messages(_as_list(fields["messages"]))
-    else:
-        found = ", ".join(fields)
-        raise ValueError(f"it needs a `prompt`, `turns` or `messages` (it has {found})")
-    return Prompt(
-        id=_text(str(fields.get("id", fields.get("question_id", default_id)))).strip(),
-        messages=tuple(messages),
-        later_turns=tuple(later_turns),
-        domain=_text(
-            str(fields.get("domain", fields.get("category", ""))).strip() or "general"
-        ).lower(),
-        benchmark=benchmark,
-    )
-
-
-def _as_list(value: Any) -> list[Any]:
-    if isinstance(value, str) and value.startswith(('["', "[{")):  # a list in a CSV field
-        value = json.loads(value)
-    return value if isinstance(value, list) else [value]
-
-
-def _messages(items: list[Any]) -> list[tuple[str, str]]:
-    if not all(isinstance(item, dict) for item in items):
-        raise ValueError("each of `messages` is an object with `role` and `content`")
-    items = [{key.lower(): value for key, value in item.items()} for item in items]
-    messages = [(_text(item.get("role")).lower(), _text(item.get("content"))) for item in items]
-    # A logged chat ends on the reply, which is what we are here to generate.
-    while messages and messages[-1][0] == "assistant":
-        messages.pop()
-    if not messages:
-        raise ValueError("`messages` needs a message from the user")
-    return messages
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(p, dict) and "text" in p for p in value):
-        value = "".join(str(part["text"]) for part in value)
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"expected text, found {value!r:.40}")
-    value.encode()  # a lone surrogate can't be sent
-    return value

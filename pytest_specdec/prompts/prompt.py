@@ -1,15 +1,23 @@
 """One prompt."""
 
-from dataclasses import dataclass, replace
+import json
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from pytest_specdec.cache import digest
+from pytest_specdec.records.replies import GREEDY
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
     id: str
     messages: tuple[tuple[str, str], ...]  # (role, content)
+    chat: str | None = None  # the whole request as JSON, if it has more than those
+    conversation: str = ""  # shared by the requests of one
+    # The request before it in a recorded conversation, which its server would have cached.
+    previous: "Prompt | None" = field(default=None, compare=False, repr=False)
+    greedy: bool = False
     domain: str = "general"
     benchmark: str = ""
     later_turns: tuple[str, ...] = ()
@@ -25,25 +33,43 @@ class Prompt:
         return "\n\n".join(content for _, content in self.messages)
 
     @property
+    def request(self) -> dict[str, Any]:
+        plain = {"messages": [{"role": role, "content": text} for role, text in self.messages]}
+        return dict(json.loads(self.chat)) if self.chat else plain
+
+    @property
+    def has_media(self) -> bool:
+        contents = (message["content"] for message in self.request["messages"])
+        return any("text" not in part for own in contents if isinstance(own, list) for part in own)
+
+    @property
     def stratum(self) -> str:
         return f"{self.domain}/{self.benchmark}"
 
     @property
     def variant(self) -> str:
+        if self.greedy:
+            return GREEDY
         return f"{self.synthetic[0]}:{self.synthetic[1]}" if self.synthetic else "real"
 
     @cached_property
     def content(self) -> str:
         """A digest of what is asked, whatever it is called."""
         earlier = self.follows.content if self.follows else None
-        return digest([self.messages, earlier, self.synthetic, self.length])
+        more = filter(None, [self.chat, self.greedy])
+        return digest([self.messages, earlier, self.synthetic, self.length, *more])
+
+    def greedy_twin(self) -> "Prompt":
+        return replace(self, id=f"{self.id}@{GREEDY}", greedy=True, previous=None)
 
     def turns(self) -> list["Prompt"]:
         """The conversation as one prompt for each turn."""
-        turns = [replace(self, later_turns=())]
+        if not self.later_turns:
+            return [self]
+        turns = [replace(self, later_turns=(), conversation=self.id)]
         for number, text in enumerate(self.later_turns, 2):
             turn = replace(turns[0], id=f"{self.id}#{number}", messages=(("user", text),))
-            turns.append(replace(turn, follows=turns[-1]))
+            turns.append(replace(turn, follows=turns[-1], previous=turns[-1]))
         return turns
 
     def repeated(self, lap: int) -> "Prompt":

@@ -12,6 +12,8 @@ from pytest_specdec.prompts.public import BENCHMARKS, SPEED_BENCH, read_benchmar
 from pytest_specdec.prompts.sampling import grouped, stratified_order
 from pytest_specdec.resources import FIXTURES
 
+SHIPPED = ("starter", "agent", "edit-and-prose")
+
 
 @dataclass(frozen=True)
 class PromptSet:
@@ -55,13 +57,18 @@ def read_sets(
 
 
 def _read_file(name: str, folder: Path) -> PromptFile:
-    if name.lower() == "starter":
-        return read_prompt_file(FIXTURES / "starter.jsonl")
+    if name.lower() == "starter" or (name.lower() in SHIPPED and not (folder / name).is_file()):
+        return read_prompt_file(FIXTURES / f"{name.lower()}.jsonl")
     path = folder / Path(name).expanduser()
     if not path.exists():
-        known = ", ".join(["starter", *BENCHMARKS, *SPEED_BENCH])
+        known = ", ".join([*SHIPPED, *BENCHMARKS, *SPEED_BENCH])
         raise PromptError(f"No prompt file at {path}. Give a file, or one of: {known}.")
     return read_prompt_file(path)
+
+
+def in_file_order(chosen: list[Prompt], pool: list[Prompt]) -> list[Prompt]:
+    names = {prompt.id for prompt in chosen}
+    return [prompt for prompt in pool if prompt.id in names]
 
 
 def narrowed(

@@ -47,5 +47,5 @@ def at_length(prompts: list[Prompt], length: int, wanted: int) -> tuple[list[Pro
             parts.append(prompts[(index * len(prompts) // wanted + step) % len(prompts)].text)
             size += len(parts[-1])
         messages = (("user", "\n\n".join(reversed(parts))),)
-        padded.append(replace(prompt, messages=messages, later_turns=(), length=length))
+        padded.append(replace(prompt, messages=messages, chat=None, later_turns=(), length=length))
     return padded, repeats

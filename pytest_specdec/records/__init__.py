@@ -5,7 +5,15 @@ from pytest_specdec.records.findings import Finding
 from pytest_specdec.records.gates import GatePoint, GateRule, Reference, StoredBaseline, StoredCell
 from pytest_specdec.records.index import Axes, Entry, Thresholds
 from pytest_specdec.records.key import RunKey
-from pytest_specdec.records.replies import SENTINEL_TOK_PER_S, Failure, Record, Reply, Usage
+from pytest_specdec.records.replies import (
+    SENTINEL_TOK_PER_S,
+    Failure,
+    Record,
+    Reply,
+    Sampling,
+    Slice,
+    Usage,
+)
 from pytest_specdec.records.runs import Hardware, Launch, ModelFile, Run, RunConfig
 from pytest_specdec.records.workloads import Costs, Diversity, Latencies, Selection
 
@@ -33,7 +41,9 @@ __all__ = [
     "Run",
     "RunConfig",
     "RunKey",
+    "Sampling",
     "Selection",
+    "Slice",
     "StoredBaseline",
     "StoredCell",
     "Thresholds",

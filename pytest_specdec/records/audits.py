@@ -11,6 +11,7 @@ class Divergence:
     position: int
     kind: DivergenceKind = "token"
     margin: float | None = None  # nats; None for the two kinds that no margin excuses
+    odds: float | None = None  # of sampled tokens: the log of the baseline's over this one's
     expected: int | None = None
     actual: int | None = None
     expected_text: str = ""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+OF_STATE = ("history", "acceptance-collapse", "memory-growth", "logprobs")
+
 
 @dataclass(frozen=True)
 class Finding:

@@ -84,6 +84,7 @@ class Question:
     thresholds: Thresholds = Thresholds()
     published: dict[str, float] = field(default_factory=dict)
     precision: float | None = None
+    budget: float | None = None  # seconds, after which it stops with what it has
     side: Literal["new", "old"] = "new"
     gate: GateRule | None = None
 
@@ -97,6 +98,7 @@ class Answer:
     reason: str | None = None
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    suggestions: list[str] = field(default_factory=list)  # what the user's command could turn on
     run: str | None = None
     reused: bool = False
     replayed_from: str | None = None  # the run at a larger k; `run` then holds the probes

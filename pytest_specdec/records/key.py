@@ -20,6 +20,7 @@ class RunKey:
     prompts: str
     hardware: Hardware
     decoding: dict[str, Any] = field(default_factory=dict)  # where it isn't the default
+    insists_on: list[str] = field(default_factory=list)  # over the requests' or server's own
     drafter: str | None = None
     purpose: str | None = None
     raw: bool = False
@@ -38,6 +39,7 @@ def canonical(value: Any) -> Any:
         defaults = {
             f.name: f.default if f.default_factory is MISSING else f.default_factory()
             for f in fields(value)
+            if not f.metadata.get("derived")
         }
         own = {name: getattr(value, name) for name in defaults}
         return {name: canonical(v) for name, v in own.items() if v != defaults[name]}

@@ -2,9 +2,23 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 SENTINEL_TOK_PER_S = 1e5
+GREEDY = "greedy"  # the variant of a request that is repeated at temperature 0, for its output
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How a reply's tokens were chosen, when that wasn't plainly the likeliest each time."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    heated_first: bool = False  # the temperature applies before the cuts
+    constrained: bool = False  # by a grammar
+    penalties: dict[str, Any] = field(default_factory=dict)  # in the server's own words
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -16,6 +30,7 @@ class Reply:
     predicted_n: int
     predicted_ms: float
     predicted_per_second: float | None = None
+    cache_n: int = 0
     draft_n: int = 0
     draft_n_accepted: int = 0
     stop: str = "limit"
@@ -26,6 +41,8 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     lost_ids: bool = False  # `tokens` has gaps that couldn't be filled
     text: str = ""
+    token_ends: list[int] = field(default_factory=list)  # in `text`, for a few streamed replies
+    sampling: Sampling | None = None
     wall_ms: float = 0.0
     untimed_tokens: int = 0  # generated besides: resets, and a repeat to recover ids
 
@@ -72,6 +89,7 @@ class Record(Reply):
 
     prompt: str
     content: str = ""  # a digest of what was asked
+    conversation: str = ""  # shared by its turns
     domain: str = "general"
     stratum: str = ""
     variant: str = "real"
@@ -86,3 +104,16 @@ class Failure:
     prompt: str  # empty for trouble that a retry got past
     cause: Literal["over_context", "error", "baseline_error", "invalid", "retried"]
     message: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Slice:
+    """A few rounds, or a piece of a prefill, timed a moment from the other servers' own."""
+
+    launch: str
+    turn: int  # the same on every server that was given this place
+    prefill_n: int
+    prefill_ms: float
+    drafted: list[int] = field(default_factory=list)  # for each round
+    round_ms: list[float] = field(default_factory=list)
+    generated: int = 0

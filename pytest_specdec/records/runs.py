@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_specdec.records.audits import Audit, Calibration
 from pytest_specdec.records.findings import Finding
-from pytest_specdec.records.replies import Failure, Record
+from pytest_specdec.records.replies import Failure, Record, Slice
 
 DEFAULT_ENGINE = "llamacpp"
 
@@ -65,6 +65,9 @@ class RunConfig:
     overrides: dict[str, Any] = field(default_factory=dict)  # settings that arguments changed
     environment: dict[str, str] = field(default_factory=dict)
     to_paste: str | None = None  # the command without the settings that only a measurement needs
+    as_typed: bool = False  # the user's own server, with nothing pinned
+    k_flag: str | None = None
+    diff: str | None = None  # from the user's own set-up to this one, in their form
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +79,8 @@ class Run:
     audits: list[Audit] = field(default_factory=list)
     calibrations: list[Calibration] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+    slices: list[Slice] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     damaged: dict[str, int] = field(default_factory=dict)  # file -> lines that can't be read
 
     @property
@@ -89,11 +94,12 @@ class Run:
     @property
     def generated_tokens(self) -> int:
         timed = sum(record.token_count + record.untimed_tokens for record in self.records)
+        sliced = sum(piece.generated for piece in self.slices)
         probes: list[Audit | Calibration | Launch] = [*self.audits, *self.calibrations]
-        return timed + sum(probe.generated for probe in [*probes, *self.launches])
+        return timed + sum(probe.generated for probe in [*probes, *self.launches]) + sliced
 
 
-Line = Record | Failure | Audit | Calibration | Launch
+Line = Record | Failure | Audit | Calibration | Launch | Slice | Finding
 # The type of a line -> its file, and its list in a Run.
 LINE_FILES: dict[type, tuple[str, str]] = {
     Record: ("results.jsonl", "records"),
@@ -101,4 +107,6 @@ LINE_FILES: dict[type, tuple[str, str]] = {
     Audit: ("audits.jsonl", "audits"),
     Calibration: ("calibrations.jsonl", "calibrations"),
     Launch: ("launches.jsonl", "launches"),
+    Slice: ("slices.jsonl", "slices"),
+    Finding: ("findings.jsonl", "findings"),
 }

@@ -30,7 +30,9 @@ class Answer:
 def command_to_paste(cell: CellResult) -> str | None:
     if (config := cell.config) is None:
         return None
-    return config.to_paste or engine_module(config.engine).without_pins(config)
+    if config.to_paste is not None:
+        return config.to_paste or None
+    return engine_module(config.engine).without_pins(config)
 
 
 def is_sound(cell: CellResult) -> bool:
@@ -51,13 +53,16 @@ def answers(summary: Summary) -> list[Answer]:
 
 def _pick(domain: str, ran: list[CellResult]) -> Pick:
     def figures(cell: CellResult) -> Figures:
-        return cell if domain == ALL else cell.by_domain.get(domain, Figures())
+        domains = cell.domains_without_loops if cell.loops else cell.by_domain
+        return cell.advised if domain == ALL else domains.get(domain, Figures())
 
     if not (cells := [cell for cell in ran if is_sound(cell)]):
         why = "was lossy" if all(cell.lossless == "lossy" for cell in ran) else "had a fault"
         return Pick(domain, None, f"every drafter {why}" if ran else "no drafter ran")
     paying = [cell for cell in cells if against(figures(cell).wall_speedup_ci, 1) == "pass"]
     best = max(paying or cells, key=lambda cell: figures(cell).wall_speedup or 0)
+    if figures(best).time_saved is None:
+        return Pick(domain, None, "there is no reply to go by")
     words = time_words(figures(best))
     if paying:
         return Pick(

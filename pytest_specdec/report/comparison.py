@@ -1,20 +1,23 @@
 """Two results folders side by side, in words and tables."""
 
 from pytest_specdec.analysis.comparison import Comparison, Row
+from pytest_specdec.report.html import as_html
+from pytest_specdec.report.openings import comparison_opening
+from pytest_specdec.report.page import Page
 from pytest_specdec.report.table import Estimate, Table, table
-from pytest_specdec.report.terminal import shown, wrapped
+from pytest_specdec.report.terminal import opening_text, shown
 from pytest_specdec.store import Store
 
 
-def comparison_text(comparison: Comparison) -> str:
-    changes = [f"{what}: {a} -> {b}" for what, (a, b) in comparison.differences.items()]
-    blocks = [
-        wrapped(comparison_headline(comparison)),
-        "\n".join(wrapped(text, "Differs in ") for text in changes),
-        shown(comparison_table(comparison).without("campaign")) if comparison.rows else "",
-        "\n".join(wrapped(note, "Note: ") for note in comparison.notes),
-    ]
-    return "\n\n".join(filter(None, blocks))
+def comparison_text(comparison: Comparison, detail: bool = False) -> str:
+    opening = comparison_opening(comparison, comparison_headline(comparison))
+    rows = comparison_table(comparison).without("campaign")
+    left_out = dict.fromkeys(
+        f"{row.figure} ({row.why_not})" for row in comparison.rows if row.why_not
+    )
+    if left_out:
+        opening.facts.append(("No interval", f"{', '.join(left_out)}. -v shows these figures."))
+    return "\n\n".join([opening_text(opening), *([shown(rows)] if detail and rows.rows else [])])
 
 
 def comparison_headline(comparison: Comparison) -> str:
@@ -50,3 +53,8 @@ def comparison_table(comparison: Comparison) -> Table:
 
 def write_comparison(comparison: Comparison, store: Store) -> None:
     store.save("compare.json", comparison)
+    opening = comparison_opening(comparison, comparison_headline(comparison))
+    page = Page(
+        title="Two runs side by side", openings=[opening], tables=[comparison_table(comparison)]
+    )
+    store.files.write("compare.html", as_html(page).encode())

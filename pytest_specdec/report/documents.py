@@ -1,6 +1,6 @@
 """summary.json and gate.json: the names in them are public."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from pytest_specdec.analysis.figures import Figures
@@ -21,12 +21,15 @@ _FROM_RESULT = (
     "probes",
     "excluded",
     "tokens_saved",
+    "cached_share",
+    "loops",
+    "without_loops",
 )
 _WORKLOADS = ("synthetic", "subsets", "serving", "modelled")
 
 
 def cell_document(cell: CellResult) -> dict[str, Any]:
-    whole = plain(cell)
+    whole = plain(replace(cell, shown=[]))
     lossless = whole["losslessness"]
     if lossless:
         lossless["worst"] = next(iter(lossless.pop("cases")), None)
@@ -34,6 +37,8 @@ def cell_document(cell: CellResult) -> dict[str, Any]:
         **{key: whole["entry"][key] for key in (*_FROM_ENTRY, *_FROM_ENTRY_TOO)},
         **{key: whole[key] for key in _FROM_RESULT},
         "vary": cell.entry.flags,
+        "timing": cell.timing.method,
+        "disagreement": cell.timing.disagreement,
         "date": cell.config.date if cell.config else None,
         **{field.name: whole[field.name] for field in fields(Figures)},
         "lossless": cell.lossless,

@@ -10,7 +10,8 @@ from tabulate import tabulate
 from pytest_specdec.report.table import Estimate, Table
 from pytest_specdec.shell import inert, printable
 
-WIDTH = 100
+WIDTH = 100  # of the detailed tables
+SCREEN = 80
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
 _LATEX |= {character: f"\\{character}" for character in "&%$#_{}"}
@@ -82,14 +83,14 @@ def as_latex(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def as_terminal(table: Table) -> str:
-    """Within 100 columns: the first column wraps if it has to."""
+def as_terminal(table: Table, width: int = WIDTH) -> str:
+    """The first column wraps if it has to."""
     rows = [[printable(text) for text in row] for row in table.shown]
     widths = [
         max(len(header) + 2, *(len(row[index]) for row in rows))
         for index, header in enumerate(table.headers)
     ]
-    room = max(12, WIDTH - sum(width + 2 for width in widths[1:]))
+    room = max(12, width - sum(own + 2 for own in widths[1:]))
     for row in rows:
         row[0] = "\n".join(row[0][start : start + room] for start in range(0, len(row[0]), room))
     alignment = ["right" if column.format else "left" for column in table.columns]

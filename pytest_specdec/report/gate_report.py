@@ -25,7 +25,7 @@ def headline(gate: GateResult) -> str:
         config.build if config else "a build that didn't run" for config in (gate.old, gate.new)
     )
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in order if counts[verdict])
-    return f"{'stored ' * gate.stored}{old} -> {new}: {tally} (tolerance {gate.tolerance:.0%})"
+    return f"{'stored ' * gate.stored}{old} -> {new}: {tally} (tolerance {100 * gate.tolerance:g}%)"
 
 
 def gate_sentence(cell: GateCell) -> str:
@@ -42,6 +42,10 @@ def gate_sentence(cell: GateCell) -> str:
         cell.verdict == "inconclusive" and (cell.ttft_change or 0) > 0.05
     ):
         parts.append(f"TTFT {estimate(cell.ttft_change, cell.ttft_change_ci, '+.1%')}.")
+    if cell.disagreement:
+        parts.append(
+            f"Whole replies differ from the slices by {cell.disagreement:+.0%}, so they were used."
+        )
     if cell.verdict == "inconclusive" and cell.more_prompts:
         parts.append(f"It would take about {cell.more_prompts} more prompts.")
     elif cell.verdict == "inconclusive" and cell.launches == 1:
@@ -52,7 +56,9 @@ def gate_sentence(cell: GateCell) -> str:
 
 def gate_lines(gate: GateResult) -> list[str]:
     """What needs saying besides the table, the worst first."""
-    flagged = [c for c in gate.cells if c.verdict != "unchanged" or c.notes or c.findings]
+    flagged = [
+        c for c in gate.cells if c.verdict != "unchanged" or c.notes or c.findings or c.disagreement
+    ]
     flagged.sort(key=lambda cell: cell.verdict != "regressed")
     return [*map(gate_sentence, flagged), *gate_notes(gate)]
 
@@ -66,6 +72,10 @@ def drift_sentence(drift: Drift) -> str:
 
 def gate_notes(gate: GateResult) -> list[str]:
     notes = [drift_sentence(drift) for drift in gate.drift]
+    timed = [cell for cell in gate.cells if cell.launches]
+    if whole := [cell.id for cell in timed if cell.timing == "replies"]:
+        which = ", ".join(whole) if len(whole) < len(timed) else "every cell"
+        notes.append(f"Whole replies, which are noisier than slices, timed {which}.")
     if any(cell.verdict == "inconclusive" and cell.launches for cell in gate.cells):
         notes.append("For more prompts, raise --specdec-budget, and then [gate] launches.")
     if changed := gate.changed_defaults:
@@ -97,6 +107,7 @@ def gate_table(gate: GateResult) -> Table:
             ("could see", ".0%", lambda c: c.detectable),
             ("n", "d", lambda c: c.prompts),
             ("launches", "d", lambda c: c.launches),
+            ("timed in", "", lambda c: c.timing if c.launches else None),
             ("tokens per round", "+.1%", lambda c: c.tokens_per_round_change),
             ("round time", "+.1%", lambda c: c.round_time_change),
             ("old α", ".2f", lambda c: c.old_alpha),

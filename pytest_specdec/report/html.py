@@ -6,7 +6,9 @@ from pathlib import Path
 import jinja2
 
 from pytest_specdec.report.page import Page
-from pytest_specdec.report.sentences import repeat_commands
+from pytest_specdec.report.sentences import repeat_commands, round_cost
+from pytest_specdec.report.table import estimate
+from pytest_specdec.report.terms import TERMS
 from pytest_specdec.shell import printable
 
 
@@ -20,4 +22,7 @@ def as_html(page: Page) -> str:
     )
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     environment.filters["visible"] = lambda text: printable(text).replace("\n", "↵")
-    return environment.get_template("report.html.j2").render(page=page, repeat=repeat_commands)
+    environment.filters["printable"] = lambda text: printable(text.replace("\t", "    "))
+    return environment.get_template("report.html.j2").render(
+        page=page, repeat=repeat_commands, cost=round_cost, estimate=estimate, terms=TERMS
+    )

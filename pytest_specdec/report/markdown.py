@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pytest_specdec.report.formats import as_markdown, markdown_code, markdown_text
 from pytest_specdec.report.page import Page
 from pytest_specdec.report.sentences import case_sentence, repeat_commands
+from pytest_specdec.report.table import estimate
 
 _LONGEST_TABLE = 150  # rows
 
@@ -19,8 +20,18 @@ def _bullets(lines: Iterable[str]) -> str:
 
 def _blocks(page: Page) -> Iterator[str]:
     yield f"# {markdown_text(page.title)}"
-    if page.gate_headline:
-        yield from (f"**{markdown_text(page.gate_headline)}**", _bullets(page.gate_lines))
+    for opening in page.openings:
+        yield f"**{markdown_text(opening.headline)}**"
+        if chart := opening.chart:
+            yield _bullets(
+                f"{b.label}: {estimate(b.value, b.interval, '+.1%')}, {b.word}" for b in chart.bars
+            )
+        yield from (
+            markdown_text(f"{label}: {text}" if label else text) for label, text in opening.facts
+        )
+        yield from (f"> **Finding:** {markdown_text(text)}" for text in opening.findings)
+        yield markdown_text(opening.change or "")
+        yield markdown_code(opening.to_paste) if opening.to_paste else ""
     for answer in page.answers:
         yield f"## Best drafter for {markdown_text(answer.target)}"
         yield _bullets(
@@ -29,7 +40,6 @@ def _blocks(page: Page) -> Iterator[str]:
         yield markdown_code(
             "\n".join(f"# {name}\n{line}" for name, line in answer.commands.items())
         )
-    yield from (f"> **Finding:** {markdown_text(text)}" for text in page.findings)
     yield from (f"> **Warning:** {markdown_text(text)}" for text in page.warnings)
     yield from (f"> {markdown_text(text)}" for text in page.notes)
     if page.verdicts:
@@ -56,6 +66,6 @@ def _blocks(page: Page) -> Iterator[str]:
             f"{cell.id} is {cell.lossless}. Worst case: {worst}. To repeat it, from this folder:"
         )
         yield markdown_code(repeat_commands(cell))
-    yield "## Exclusions"
-    yield as_markdown(page.exclusions) if page.exclusions.rows else "Nothing was left out."
-    yield from ("## Provenance", as_markdown(page.provenance))
+    for facts in (page.exclusions, page.provenance):
+        if facts and facts.rows:
+            yield from (f"## {facts.title}", as_markdown(facts))

@@ -1,14 +1,17 @@
 """What the report says, in order. HTML and Markdown are two renderings of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pytest_specdec.analysis.result import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.report.advice import Answer, answers
-from pytest_specdec.report.gate_report import gate_notes, gate_sentence, gate_table, headline
+from pytest_specdec.report.colouring import Coloured, coloured_replies
+from pytest_specdec.report.gate_report import gate_table
+from pytest_specdec.report.opening import Opening
+from pytest_specdec.report.openings import openings
 from pytest_specdec.report.plots import Plot, plots
 from pytest_specdec.report.provenance import exclusions, provenance
-from pytest_specdec.report.sentences import cell_sentence, finding_sentences
+from pytest_specdec.report.sentences import cell_sentence
 from pytest_specdec.report.study_tables import main_campaign, study_tables
 from pytest_specdec.report.table import Table
 from pytest_specdec.report.warnings import notes_for, warnings_for
@@ -18,18 +21,18 @@ from pytest_specdec.report.workload_tables import workload_tables
 @dataclass(frozen=True, kw_only=True)
 class Page:
     title: str
-    gate_headline: str | None
-    gate_lines: list[str]
-    answers: list[Answer]
-    findings: list[str]
-    warnings: list[str]
-    notes: list[str]
-    verdicts: list[str]
-    tables: list[Table]
-    plots: list[Plot]
-    diverged: list[CellResult]
-    exclusions: Table
-    provenance: Table
+    openings: list[Opening]
+    answers: list[Answer] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    trades: list[CellResult] = field(default_factory=list)  # a round's cost against its yield
+    replies: list[Coloured] = field(default_factory=list)
+    verdicts: list[str] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)
+    diverged: list[CellResult] = field(default_factory=list)
+    exclusions: Table | None = None
+    provenance: Table | None = None
 
     @classmethod
     def of(cls, summary: Summary) -> "Page":
@@ -39,22 +42,25 @@ class Page:
         diverged = {
             c.entry.run: c for c in summary.cells[::-1] if c.losslessness and c.losslessness.cases
         }
+        drafting = [c for c in main if c.status == "ok" and c.advised.alpha_pooled is not None]
+        drafting.sort(key=lambda cell: -(cell.advised.wall_speedup or 0))
+        tables = [
+            *([gate_table(gate)] if gate else []),
+            *study_tables(summary),
+            *workload_tables(summary),
+        ]
         return cls(
             title=f"Speculative decoding: {summary.suite}",
-            gate_headline=headline(gate) if gate else None,
-            gate_lines=[*map(gate_sentence, gate.cells), *gate_notes(gate)] if gate else [],
-            answers=answers(summary),
-            findings=finding_sentences(summary.cells),
+            openings=openings(summary),
+            answers=answers(summary) if len(main) > 2 and not summary.decisions else [],
             warnings=warnings_for(summary.cells),
             notes=notes_for(summary.cells),
+            trades=[cell for cell in drafting if cell.time_saved is not None][:12],
+            replies=coloured_replies(drafting),
             verdicts=[
                 cell_sentence(c) for c in lossy + main if not c.is_baseline or c.status != "ok"
             ],
-            tables=[
-                *([gate_table(gate)] if gate else []),
-                *study_tables(summary),
-                *workload_tables(summary),
-            ],
+            tables=[table for table in tables if table.rows],
             plots=plots(summary),
             diverged=sorted(
                 diverged.values(), key=lambda c: (c.lossless != "lossy", c.entry.order)

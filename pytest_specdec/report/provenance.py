@@ -58,7 +58,9 @@ def provenance(summary: Summary) -> Table:
                 ("prompts", f"{config.prompt_count} (digest {config.prompts_digest})"),
             ]
             facts += [("environment", f"{name}={v}") for name, v in config.environment.items()]
-            if config.extra_args:
+            if config.as_typed:
+                facts.append((f"command, {cell.id}", command_line(config.command)))
+            elif config.extra_args:
                 facts.append((f"extra arguments, {cell.id}", command_line(config.extra_args)))
     facts.sort(key=lambda fact: fact[0])
     facts += [(f"SHA-256, {file.name}", file.sha256) for file in model_files(summary)]

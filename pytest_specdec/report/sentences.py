@@ -1,9 +1,14 @@
 """Verdicts in plain words. None claims more than its interval."""
 
+from collections.abc import Mapping
+
 from pytest_specdec.analysis.figures import Figures
 from pytest_specdec.analysis.findings import is_ngram
 from pytest_specdec.analysis.lossless import Case
 from pytest_specdec.analysis.result import CellResult
+from pytest_specdec.analysis.sample import Sample
+from pytest_specdec.analysis.speedup import wall_speedup
+from pytest_specdec.analysis.thresholds import against
 from pytest_specdec.engine import engine_module
 from pytest_specdec.store import Store
 
@@ -25,14 +30,50 @@ def time_words(figures: Figures) -> str:
     return f"takes between {high:.0%} less and {-low:.0%} more time"
 
 
+def so_far(samples: Mapping[str, Sample]) -> str:
+    """For the live line: the cell that leads."""
+    timed = {name: sample for name, sample in samples.items() if len(sample)}
+    if not timed:
+        return ""
+    name = max(timed, key=lambda name: wall_speedup(timed[name])[0])
+    ratio, noise = wall_speedup(timed[name])
+    ends = noise.around_ratio(ratio)
+    figures = Figures(
+        time_saved=1 - 1 / ratio, time_saved_ci=ends and (1 - 1 / ends[0], 1 - 1 / ends[1])
+    )
+    return f"{name if len(samples) > 1 else 'speculation'} {time_words(figures)}"
+
+
 def pays_sentence(cell: CellResult) -> str:
+    if cell.time_saved is None:
+        return f"{cell.id} {lone_words(cell)}."
+    if not cell.advised.n:
+        return f"{cell.id} can't be judged: every reply fell into a loop."
     verb = {"pass": "pays", "fail": "doesn't pay here", "inconclusive": "shows no clear gain"}
     who = "by prediction it" if cell.predicted else "it"
-    return f"{cell.id} {verb[cell.pays]}: {who} {time_words(cell)}. {why_sentence(cell)}"
+    return f"{cell.id} {verb[cell.pays]}: {who} {time_words(cell.advised)}. {why_sentence(cell)}"
+
+
+def pays_word(figures: Figures) -> str:
+    if not figures.n:
+        return "only loops"
+    return {"pass": "pays", "fail": "slower", "inconclusive": "unclear"}[
+        against(figures.wall_speedup_ci, 1)
+    ]
+
+
+def lone_words(cell: CellResult) -> str:
+    if cell.alpha_pooled is None:
+        return f"drafted nothing in {cell.n} requests, at {cell.tok_per_s:.1f} tok/s"
+    return (
+        f"has {cell.alpha_pooled:.0%} of its drafted tokens accepted, and yields "
+        f"{cell.tokens_per_round:.2f} tokens a round, at {cell.tok_per_s:.1f} tok/s"
+    )
 
 
 def why_sentence(cell: CellResult) -> str:
-    alpha, looks_up = cell.alpha_pooled, is_ngram(cell.entry.kind)
+    own = cell.advised
+    alpha, looks_up = own.alpha_pooled, is_ngram(cell.entry.kind)
     if alpha is None and looks_up:
         return "It found nothing to draft in these prompts."
     if alpha is None:
@@ -42,9 +83,15 @@ def why_sentence(cell: CellResult) -> str:
             f"α is {alpha:.3f}: the drafter is probably mismatched with this target, or badly "
             "converted."
         )
-    cost = (cell.round_ms or 0) * (cell.baseline_tok_per_s or 0) / 1000
-    trade = f"A round costs {cost:.2f} plain tokens and yields {cell.tokens_per_round:.2f}."
-    return f"{trade} α is {alpha:.2f}, and {break_even_words(cell)}."
+    trade = (
+        f"A round costs {round_cost(own):.2f} plain tokens and yields {own.tokens_per_round:.2f}."
+    )
+    return f"{trade} α is {alpha:.2f}, and {break_even_words(own)}."
+
+
+def round_cost(figures: Figures) -> float:
+    """In plain tokens."""
+    return (figures.round_ms or 0) * (figures.baseline_tok_per_s or 0) / 1000
 
 
 def break_even_words(figures: Figures) -> str:
@@ -72,7 +119,7 @@ def cell_sentence(cell: CellResult) -> str:
             "\n" not in str(cell.reason)
         )
     parts = [pays_sentence(cell)]
-    if cell.k_effective not in (None, cell.entry.k):
+    if cell.entry.k and cell.k_effective not in (None, cell.entry.k):
         parts.append(f"It ran at k = {cell.k_effective}.")
     if lossless := cell.losslessness:
         share = lossless.checked_share

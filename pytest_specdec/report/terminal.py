@@ -1,4 +1,4 @@
-"""The report that ends a run, in 100 columns."""
+"""The report that ends a run: the answer in 80 columns, and the detail on request."""
 
 import textwrap
 from collections.abc import Iterator
@@ -8,45 +8,84 @@ from pathlib import Path
 from pytest_specdec.analysis.result import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.campaigns import CAMPAIGNS
-from pytest_specdec.report.formats import WIDTH, as_terminal
-from pytest_specdec.report.gate_report import gate_lines, gate_table, headline
-from pytest_specdec.report.sentences import case_sentence, cell_sentence, finding_sentences
+from pytest_specdec.report.formats import SCREEN, WIDTH, as_terminal
+from pytest_specdec.report.gate_report import gate_table
+from pytest_specdec.report.opening import Chart, Opening
+from pytest_specdec.report.openings import openings
+from pytest_specdec.report.sentences import case_sentence, cell_sentence
 from pytest_specdec.report.study_tables import break_even_overview, overview
-from pytest_specdec.report.table import Table
+from pytest_specdec.report.table import Estimate, Table, table
 from pytest_specdec.report.warnings import notes_for, warnings_for
 from pytest_specdec.report.workload_tables import workload_tables
 from pytest_specdec.shell import inert, printable, short_path
 
 _NARROW_GATE = (
     "launches",
-    "tokens per round",
+    "timed in",
     "round time",
     "TTFT",
-    "old α",
-    "new α",
     "old tok/s",
     "new tok/s",
     "output",
+    "cause",
+    "n",
 )
+_ANSWERS = ("positions", "workloads")  # sections that the first screen can't stand in for
+_LABEL = 12
 
 
-def wrapped(text: str, first: str = "") -> str:
+def wrapped(text: str, first: str = "", indent: str = "  ") -> str:
     lines = printable(text).split("\n")
-    indents = [first, *["  "] * (len(lines) - 1)]
     filled = (
         textwrap.fill(
-            line, WIDTH, initial_indent=indent, subsequent_indent="  ", break_on_hyphens=False
+            line, SCREEN, initial_indent=own, subsequent_indent=indent, break_on_hyphens=False
         )
-        for line, indent in zip(lines, indents, strict=True)
+        for line, own in zip(lines, [first, *[indent] * (len(lines) - 1)], strict=True)
     )
     return inert("\n".join(filled))
 
 
-def shown(table: Table) -> str:
-    return "\n".join(filter(None, [table.title, as_terminal(table), wrapped(table.note)]))
+def labelled(label: str, text: str) -> str:
+    return (
+        wrapped(text, f"{printable(label)} ".ljust(_LABEL), " " * _LABEL)
+        if label
+        else wrapped(text)
+    )
 
 
-def terminal_report(summary: Summary, cells: list[CellResult], folder: Path) -> str:
+def shown(own: Table, width: int = WIDTH) -> str:
+    return "\n".join(filter(None, [own.title, as_terminal(own, width), wrapped(own.note)]))
+
+
+def opening_text(opening: Opening) -> str:
+    facts = [*opening.facts, *(("Finding", text) for text in opening.findings)]
+    facts += [("Try", opening.change)] if opening.change else []
+    lines = [labelled(*fact) for fact in facts] + [inert(opening.to_paste or "")]
+    chart = _chart_text(opening.chart) if opening.chart and opening.chart.bars else ""
+    blocks = [wrapped(opening.headline), chart, "\n".join(filter(None, lines))]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _chart_text(chart: Chart) -> str:
+    spec = "+.1%" if chart.tolerance else "+.0%"
+    own = table(
+        "",
+        "",
+        chart.bars,
+        [
+            ("", "", lambda bar: bar.label),
+            (chart.title.lower()[:24], spec, lambda bar: Estimate(bar.value, bar.interval)),
+            ("", "", lambda bar: bar.word),
+        ],
+    )
+    return "\n".join(
+        line.rstrip() for line in as_terminal(own, SCREEN).split("\n") if line.strip("- ")
+    )
+
+
+def terminal_report(
+    summary: Summary, cells: list[CellResult], folder: Path, detail: bool = False
+) -> str:
     """`cells` are those of the summary that this run selected."""
     chosen = replace(summary, cells=cells)
     blocks = [
@@ -54,17 +93,19 @@ def terminal_report(summary: Summary, cells: list[CellResult], folder: Path) -> 
         for campaign in CAMPAIGNS.values()
         if chosen.of(campaign.name, ok=False)
         for section in campaign.sections
+        if section in _SECTIONS and (detail or section in _ANSWERS)
         for block in _SECTIONS[section](chosen, campaign.name)
     ]
-    findings = finding_sentences([cell for cell in cells if not cell.entry.gate])
-    remarks = [wrapped(text, "Finding: ") for text in findings]
-    remarks += [wrapped(text, "Warning: ") for text in warnings_for(cells)]
-    remarks += [wrapped(text, "Note: ") for text in notes_for(cells)]
+    remarks = [labelled("Warning", text) for text in warnings_for(cells)]
+    remarks += [labelled("Note", text) for text in notes_for(cells, detail)]
     saved = f", about {summary.tokens_saved:,} saved by stopping early" * bool(summary.tokens_saved)
+    if detail or saved:
+        remarks.append(labelled("Cost", f"{summary.generated_tokens:,} tokens generated{saved}."))
     place = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    page = short_path(str(place / "report.html"))
-    remarks.append(f"{summary.generated_tokens:,} tokens generated{saved}.\nReport: {page}")
-    return "\n\n".join(filter(None, [*blocks, "\n".join(remarks)]))
+    remarks.append(inert(f"{'Report':{_LABEL}}{short_path(str(place / 'report.html'))}"))
+    return "\n\n".join(
+        filter(None, [*map(opening_text, openings(chosen)), *blocks, "\n".join(remarks)])
+    )
 
 
 def _overview(summary: Summary, campaign: str) -> Iterator[str]:
@@ -91,7 +132,7 @@ def _verdicts(summary: Summary, campaign: str) -> Iterator[str]:
 
 def _workloads(summary: Summary, campaign: str) -> Iterator[str]:
     cells = summary.of(campaign, ok=False)
-    yield from (shown(table.without("over seeds")) for table in workload_tables(summary))
+    yield from (shown(own.without("over seeds"), SCREEN) for own in workload_tables(summary))
     yield "\n".join(_sentences(c) for c in cells if c.status == "failed" or c.lossless == "lossy")
     absent = dict.fromkeys(str(cell.reason) for cell in cells if cell.status == "absent")
     yield "\n".join(wrapped(f"{reason.rstrip('.')}.", "Absent: ") for reason in absent)
@@ -107,8 +148,6 @@ def _sentences(cell: CellResult) -> str:
 def _gate(summary: Summary, _: str) -> Iterator[str]:
     if gate := summary.gate:
         yield shown(gate_table(gate).without(*_NARROW_GATE))
-        yield "\n".join(map(wrapped, gate_lines(gate)))
-        yield wrapped(headline(gate))
 
 
 _SECTIONS = {

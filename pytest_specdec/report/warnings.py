@@ -16,6 +16,11 @@ def warnings_for(cells: list[CellResult]) -> list[str]:
         )
     if throttled := _some([cell for cell in ran if cell.telemetry.throttled]):
         found.append(f"The GPU was throttling during {throttled}. Check its cooling and power.")
+    for cell in (cell for cell in ran if cell.timing.disagreement):
+        found.append(
+            f"{cell.id}'s whole replies ran {cell.timing.disagreement:+.0%} from what its slices "
+            "predict, so their times are used. Look for a stall, heat or a leak: `-m health`."
+        )
     configs = [cell.config for cell in ran if cell.config]
     if len({(config.build_id, repr(config.hardware)) for config in configs}) > 1:
         found.append(
@@ -25,12 +30,11 @@ def warnings_for(cells: list[CellResult]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def notes_for(cells: list[CellResult]) -> list[str]:
+def notes_for(cells: list[CellResult], detail: bool = True) -> list[str]:
     notes = [note for cell in cells for note in cell.entry.notes]
-    if any(cell.launches == 1 and cell.speedup_ci for cell in cells):
+    if detail and any(cell.launches == 1 and cell.speedup_ci for cell in cells):
         notes.append(
-            "Intervals from one launch don't cover the luck of a launch. Runs of more than 24 "
-            "prompts take several."
+            "An interval from one launch doesn't cover a launch's luck. Longer runs take several."
         )
     if dates := sorted({c.config.date[:10] for c in cells if c.config and c.entry.reused}):
         notes.append(f"Results reused from {', '.join(dates)}. --specdec-fresh measures again.")
@@ -65,7 +69,6 @@ def unused_vectors(system_info: str, cpu_features: list[str]) -> str | None:
     if not system_info or needed is None or needed in used:
         return None
     return (
-        f"This build doesn't use the CPU's vector instructions ({needed}). Checking a draft then "
-        "costs about as much as generating it, so drafting rarely pays. For this machine's real "
-        "figures, use --specdec-server github:latest or a native build."
+        f"This build doesn't use the CPU's vector instructions ({needed}), so drafting rarely "
+        "pays. Use a native build, or --specdec-server github:latest."
     )

@@ -39,7 +39,7 @@ def write_reports(summary: Summary, store: Store) -> None:
             _write_worst_case(cell, store)
     page = Page.of(summary)
     derived = {f"figures/{plot.name}.png": plot.png for plot in page.plots}
-    for table in [*page.tables, page.exclusions]:
+    for table in filter(None, [*page.tables, page.exclusions]):
         for suffix, render in _TABLE_FORMATS.items():
             derived[f"tables/{table.name}.{suffix}"] = render(table).encode()
     derived |= {"report.md": as_report(page).encode(), "report.html": as_html(page).encode()}

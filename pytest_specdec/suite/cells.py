@@ -1,15 +1,21 @@
 """A cell: one point on a suite's axes."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from pytest_specdec.records.index import Axes, flag_labels, joined
 from pytest_specdec.suite.kinds import Kind
-from pytest_specdec.suite.schema import Decoding, Prompts
+from pytest_specdec.suite.schema import OWN, Decoding, Prompts
 
 Varied = tuple[tuple[str, str], ...]  # a flag, and its value here
+
+
+NEEDS_SECOND_URL = (
+    "time saved, break-even and the output verdict need the same server without speculation. "
+    "Give it as --baseline-url"
+)
 
 
 def words_of(varied: Varied) -> list[str]:
@@ -21,6 +27,19 @@ def words_of(varied: Varied) -> list[str]:
 class ModelRef:
     model: str
     quant: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """The user's own server: a command, a model's entry in a file, or a URL."""
+
+    command: tuple[str, ...] = field(default=(), repr=False)
+    preset: str | None = None
+    llama_swap: str | None = None
+    url: str | None = None
+    baseline_url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    model: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +58,15 @@ class Setup:
     absent: str | None = None  # why none of the group runs
     varied: Varied = ()
     matched: tuple[str, ...] = ()  # a drafter's arguments that its baseline must have too
+    source: Source | None = None
+    probed: bool = False  # for faults of state, with requests of our own
+    # The sampling settings that the suite writes out, which win over a request's own.
+    insists_on: tuple[str, ...] = field(default=(), metadata={"derived": True})
+
+    @property
+    def in_file_order(self) -> bool:
+        own = self.source or self.decoding.prompt_cache
+        return self.prompts.order == "file" if self.prompts.order else bool(own)
 
     @property
     def name(self) -> str:
@@ -61,6 +89,7 @@ class Speculation:
     args: tuple[str, ...]
     ngram_k: int | Literal["server"] | None = None
     varied: Varied = ()
+    as_typed: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -91,6 +120,8 @@ class Cell:
             concurrency=setup.concurrency or 1,
             input_length=setup.input_length,
         )
+        if self.speculation and self.speculation.as_typed:
+            return replace(axes, drafter=self.speculation.name)
         if spec := self.speculation:
             return replace(
                 axes,
@@ -119,7 +150,8 @@ class Cell:
     @property
     def models(self) -> list[ModelRef]:
         draft = self.speculation.model if self.speculation else None
-        return [self.setup.model, draft] if draft else [self.setup.model]
+        target = [] if self.setup.source else [self.setup.model]
+        return [*target, draft] if draft and draft.model != OWN else target
 
     @property
     def target(self) -> str:
@@ -144,9 +176,9 @@ class Cell:
     @property
     def baseline(self) -> "Cell":
         setup = self.setup
-        return Cell(
-            campaign=self.campaign, setup=setup, experiment=self.experiment, absent=setup.absent
-        )
+        alone = setup.source and setup.source.url and not setup.source.baseline_url
+        absent = NEEDS_SECOND_URL if alone else setup.absent
+        return Cell(campaign=self.campaign, setup=setup, experiment=self.experiment, absent=absent)
 
 
 def with_baselines(cells: Iterable[Cell]) -> list[Cell]:

@@ -2,18 +2,30 @@
 
 import difflib
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 from fnmatch import fnmatchcase
 from itertools import islice, product
 from typing import Literal
 
 from pytest_specdec.engine import EngineModule, engine_module
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.suite.cells import Cell, ModelRef, Setup, Speculation, Varied, words_of
-from pytest_specdec.suite.kinds import chain_of, kind_named
-from pytest_specdec.suite.schema import Campaign, Drafter, Suite, Target
+from pytest_specdec.suite.cells import Cell, ModelRef, Setup, Source, Speculation, Varied, words_of
+from pytest_specdec.suite.kinds import UNKNOWN, chain_of, kind_named
+from pytest_specdec.suite.schema import OWN, Campaign, Drafter, Prompts, Suite, Target
 
 MAX_CELLS = 5000
+SAMPLING = ("temperature", "top_k", "top_p", "seed")
+_AS_TYPED = Speculation(
+    name=OWN,
+    kind=UNKNOWN,
+    model=None,
+    k="server",
+    p_min="server",
+    lookup=None,
+    args=(),
+    as_typed=True,
+)
+_HEALTH_CTX = 256  # so that its edge is near
 Ks = tuple[int | Literal["server"], ...] | None
 
 
@@ -44,7 +56,11 @@ def _every_cell(suite: Suite, campaign: str, settings: Campaign, ks: Ks) -> Iter
     for target in suite.target:
         for quant, varied in product(target.quants or (None,), _choices(target.vary)):
             setup = replace(_setup(suite, settings, target, quant), varied=varied)
-            yield (baseline := Cell(campaign=campaign, setup=setup))
+            if campaign == "health":
+                setup = _probed(setup, settings)
+            yield (baseline := Cell(campaign=campaign, setup=setup)).baseline
+            if setup.source:
+                yield replace(baseline, speculation=_AS_TYPED)
             for drafter in target.drafter:
                 if not drafter.target_quants or quant in drafter.target_quants:
                     yield from _drafter_cells(baseline, drafter, ks, engine)
@@ -62,13 +78,48 @@ def _setup(suite: Suite, settings: Campaign, target: Target, quant: str | None) 
         # Other sets start afresh; without them the campaign narrows the suite's prompts.
         narrowed = prompts.model_copy(update=own.model_dump(exclude_unset=True))
         prompts = own if "sets" in own.model_fields_set else narrowed
-    return Setup(
+    setup = Setup(
         target=target.name,
-        model=ModelRef(target.model, quant),
+        model=ModelRef(target.model or "", quant),
         raw=target.raw,
         args=suite.args + target.args,
         decoding=suite.decoding.model_copy(update={"ctx": ctx}),
         prompts=prompts,
+        insists_on=tuple(key for key in SAMPLING if key in suite.decoding.model_fields_set),
+    )
+    return _own(setup, suite, target) if target.is_own else setup
+
+
+def _own(setup: Setup, suite: Suite, target: Target) -> Setup:
+    written = suite.decoding.model_fields_set
+    if all(own.is_own for own in suite.target):
+        for key in written & {"ctx", "reasoning"}:
+            raise SuiteError(f"[decoding] {key} can't take effect: set it in the server's command.")
+    if target.url and suite.args:
+        raise SuiteError("`args` can't take effect on a server that is already running.")
+    named = target.model_dump(include={field.name for field in fields(Source)}, exclude_none=True)
+    cached = suite.decoding.prompt_cache or "prompt_cache" not in written
+    own_prompts: Prompts = setup.prompts
+    if "sets" not in own_prompts.model_fields_set:
+        own_prompts = own_prompts.model_copy(update={"sets": ("agent",)})
+    return replace(
+        setup,
+        source=Source(**named),
+        decoding=setup.decoding.model_copy(update={"prompt_cache": cached}),
+        prompts=own_prompts,
+    )
+
+
+def _probed(setup: Setup, settings: Campaign) -> Setup:
+    """Two slots and a short context, unless the server is the user's own."""
+    changes = {"ctx": settings.ctx or _HEALTH_CTX, "max_tokens": 24, "temperature": 0.0}
+    return replace(
+        setup,
+        probed=True,
+        raw=True,
+        insists_on=("temperature",),
+        concurrency=None if setup.source else 2,
+        decoding=setup.decoding.model_copy(update=changes | {"prompt_cache": False}),
     )
 
 

@@ -35,6 +35,7 @@ KNOWN_KINDS = (
     Kind("ngram-mod", "ngram-mod", remembers=True),
     Kind("ngram-cache", "ngram-cache", remembers=True),
 )
+UNKNOWN = Kind("unknown", "unknown")  # until the user's command is read, or at a URL
 _HEADS = ("dflash", "dspark", "eagle", "lilicorr")  # families of trained drafters
 
 

@@ -4,6 +4,7 @@ import difflib
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -20,6 +21,7 @@ from pytest_specdec.shell import split_words
 from pytest_specdec.suite.kinds import kind_named
 
 SERVER_DEFAULT = "server"
+OWN = "own"  # the drafter of the user's own command, and as a `model`, the file that it names
 MAX_K = 256
 _ALIASES = {"server_args": "args", "extra_args": "args"}
 _T = TypeVar("_T")
@@ -35,6 +37,20 @@ def _as_words(value: Any) -> Any:
     words = [str(word) for word in _as_tuple(value)]
     # "-fa on" as one item is two words; a value with spaces never starts with a dash.
     return [part for w in words for part in (split_words(w) if w.startswith("-") else [w])]
+
+
+def _as_command(value: Any) -> Any:
+    return split_words(value) if isinstance(value, str) else [str(w) for w in _as_tuple(value)]
+
+
+def server_url(url: str) -> str:
+    url = url.strip() if "://" in url else f"http://{url.strip()}"
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("a URL is like http://127.0.0.1:8080")
+    if parts.username or parts.query:
+        raise ValueError("a URL can't hold a key or a query. Set LLAMA_API_KEY for the key")
+    return url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
 
 
 def _as_chain(value: Any) -> Any:
@@ -101,6 +117,8 @@ def seconds(value: Any) -> Any:
 Many = Annotated[tuple[_T, ...], BeforeValidator(_as_tuple)]
 Some = Annotated[tuple[_T, ...], BeforeValidator(_as_tuple), Field(min_length=1)]
 Args = Annotated[tuple[str, ...], BeforeValidator(_as_words), AfterValidator(_keep_on_loopback)]
+Command = Annotated[tuple[str, ...], BeforeValidator(_as_command), Field(min_length=1)]
+Url = Annotated[str, AfterValidator(server_url)]
 K = Annotated[int | Literal["server"], BeforeValidator(_check_k)]
 PMin = Annotated[float | Literal["server"], BeforeValidator(_check_p_min)]
 Vary = Annotated[dict[str, Some[str]], BeforeValidator(_as_values)]
@@ -145,6 +163,7 @@ class Decoding(Table):
     top_p: Annotated[float, Field(gt=0, le=1)] = 0.95
     seed: Annotated[int, Field(ge=0, lt=2**32 - 1)] = 42
     reasoning: bool = False
+    prompt_cache: bool = False
 
 
 class Prompts(Table):
@@ -154,6 +173,7 @@ class Prompts(Table):
     select: Literal["random", "diverse"] = "random"
     turns: Literal["all", "first"] | None = None
     max_chars: Count | None = None
+    order: Literal["shuffled", "file"] | None = None
 
 
 class Measure(Table):
@@ -161,6 +181,7 @@ class Measure(Table):
     threads: Count | None = None
     timeout: Seconds | None = None
     resync_every: Count = 8
+    timing: Literal["auto", "slices", "replies"] = "auto"
 
 
 class Drafter(Table):
@@ -201,7 +222,13 @@ class Drafter(Table):
 
 class Target(Table):
     name: Name
-    model: str
+    model: str | None = None
+    command: Command | None = Field(None, repr=False)
+    preset: str | None = None
+    llama_swap: str | None = None
+    url: Url | None = None
+    baseline_url: Url | None = None
+    api_key: str | None = Field(None, repr=False)
     quants: Many[Quant] = ()
     ctx: Tokens | None = None
     ctx_by_quant: dict[Quant, Tokens] = {}
@@ -209,6 +236,27 @@ class Target(Table):
     args: Args = ()
     vary: Vary = {}
     drafter: Many[Drafter] = ()
+
+    @property
+    def is_own(self) -> bool:
+        return bool(self.command or self.preset or self.llama_swap or self.url)
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        given = [key for key in ("command", "preset", "llama_swap", "url") if getattr(self, key)]
+        if given[1:] or not (given or self.model) or (self.command and self.model):
+            raise ValueError("give one of `model`, `command`, `preset`, `llama_swap` and `url`")
+        if (self.baseline_url or self.api_key) and not self.url:
+            raise ValueError("`baseline_url` and `api_key` need a `url`")
+        if self.url and self.url == self.baseline_url:
+            raise ValueError("the two URLs are the same. The baseline is a server with no drafter")
+        pins = ["quants", "ctx", "ctx_by_quant"] * bool(given)
+        for key in pins + ["args", "vary", "drafter"] * bool(self.url):
+            if getattr(self, key):
+                raise ValueError(f"`{key}` can't take effect with `{given[0]}`: remove it")
+        if not given and any(drafter.model == OWN for drafter in self.drafter):
+            raise ValueError(f'model = "{OWN}" needs a target with a `command` or a preset')
+        return self
 
     @model_validator(mode="after")
     def _quants_agree(self) -> Self:
@@ -268,6 +316,7 @@ class Gate(Table):
     prompts_per_launch: Count = 12
     old_args: Args = ()
     new_args: Args = ()
+    health: bool = False
 
 
 class Suite(Table):
@@ -286,6 +335,7 @@ class Suite(Table):
     curves: Campaign = Campaign()
     ksweep: Campaign = Campaign()
     workload: Workload = Workload()
+    health: Campaign = Campaign()
     gate: Gate = Gate()
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)

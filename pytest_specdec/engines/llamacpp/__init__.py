@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_specdec.engines.llamacpp.arguments import meaning_of
-from pytest_specdec.engines.llamacpp.repeat import greedy_request, how_to_repeat, without_pins
+from pytest_specdec.engines.llamacpp.ngrams import ngram_replay
+from pytest_specdec.engines.llamacpp.repeat import (
+    greedy_request,
+    how_to_repeat,
+    script_of,
+    without_pins,
+)
+from pytest_specdec.engines.llamacpp.secrets import without_secrets
 
 if TYPE_CHECKING:
     from pytest_specdec.engine import Engine, Place
@@ -21,8 +28,11 @@ __all__ = [
     "how_to_repeat",
     "kind_of_model",
     "meaning_of",
+    "ngram_replay",
     "open_engine",
+    "script_of",
     "without_pins",
+    "without_secrets",
 ]
 
 

@@ -1,19 +1,24 @@
 """llama-server's routes."""
 
 import json
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
+from urllib.parse import urlencode
 
 from pydantic import TypeAdapter
 
-from pytest_specdec.engine import AnyReply, Continuation, Request, TopLogprobs
-from pytest_specdec.engines.llamacpp.stream import read_stream
+from pytest_specdec.engine import AnyReply, Capabilities, Continuation, Request, TopLogprobs
+from pytest_specdec.engines.llamacpp.repeat import completion_body
+from pytest_specdec.engines.llamacpp.samplers import UNCUT
+from pytest_specdec.engines.llamacpp.stream import read_slice, read_stream, reply_of
 from pytest_specdec.engines.llamacpp.transport import Transport, understood
 from pytest_specdec.errors import RequestError, ServerError
-from pytest_specdec.records import Reply
+from pytest_specdec.records import Reply, Slice
 
 _SILENCE_S = 60.0
 _PREFILL_S_PER_TOKEN = 0.2
@@ -23,17 +28,23 @@ _FILLER = (
     "Tide tables list high and low water for each day. Harbour pilots read them before dawn, "
     "and plan every crossing of the sand bar by the hour, since the channel"
 )
+_CHAT = "/v1/chat/completions"
 _IDS, _LOGPROBS = TypeAdapter(list[int]), TypeAdapter(TopLogprobs)
 
 
 class Client:
     """Raises RequestError for a refused request, and ServerError for silence."""
 
+    capabilities = Capabilities()
+
     def __init__(self, port: int | Transport, timeout: float | None = None, slots: int = 1) -> None:
         self._http = Transport(f"http://127.0.0.1:{port}") if isinstance(port, int) else port
         self._timeout, self._slots = timeout, slots
         self._last_prompt: Sequence[int] = ()
         self.k_limit: int | None = None
+        self.resets = True  # between two equal prompts, for the sake of old builds
+        self.model: str | None = None  # for a server that has several
+        self.filtered: Callable[[dict[str, Any]], dict[str, Any]] = dict  # as its proxy would
         self.untimed_tokens = 0
         self.drafts = False
 
@@ -49,15 +60,16 @@ class Client:
         return True
 
     def properties(self) -> dict[str, Any]:
+        query = f"?{urlencode({'model': self.model})}" if self.model else ""
         try:
             with understood():
-                return dict(json.loads(self._http.send("/props", None, 30)))
+                return dict(json.loads(self._http.send(f"/props{query}", None, 30)))
         except RequestError:  # it only adds detail
             return {}
 
     def encode_chat(self, chat: Mapping[str, Any]) -> list[int]:
         with understood():
-            return self.tokenize(self._ask("/apply-template", dict(chat))["prompt"])
+            return self.tokenize(self._ask("/apply-template", self.filtered(dict(chat)))["prompt"])
 
     def tokenize(self, text: str, add_special: bool = True) -> list[int]:
         body = {"content": text, "add_special": add_special}
@@ -81,26 +93,67 @@ class Client:
     def generate(self, request: Request) -> Reply:
         """The timed request. The stream is parsed after it ends, to stay off the CPU."""
         before = self.untimed_tokens
-        if request.ids == self._last_prompt and self._slots == 1 and not request.cached:
+        if request.chat is not None:
+            return self._chat(request, self.filtered({**request.chat, **request.sampling}))
+        if (
+            request.ids == self._last_prompt
+            and self._slots == 1
+            and not request.cached
+            and self.resets
+        ):
             self.warm_up()
         self._last_prompt = request.ids
         started = time.perf_counter()
-        content = self._post("/completion", _body(request) | _STREAMED)
+        content = self._post("/completion", body := completion_body(request) | _STREAMED)
         wall_ms = 1000 * (time.perf_counter() - started)
         with understood():
-            reply = read_stream(content, self.k_limit)
+            reply = read_stream(content, self.k_limit, body)
         return replace(reply, wall_ms=wall_ms, untimed_tokens=self.untimed_tokens - before)
+
+    @cached_property
+    def chat_gives_ids(self) -> bool:
+        hello = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        with understood():
+            return bool(self._ask(_CHAT, hello | _WITH_IDS).get("__verbose", {}).get("tokens"))
+
+    def _chat(self, request: Request, chat: dict[str, Any]) -> Reply:
+        """Not streamed, since only then does the chat route give token ids."""
+        if not self.chat_gives_ids:
+            self.capabilities = replace(self.capabilities, chat_route=False)
+            settings = {
+                k: v for k, v in chat.items() if k not in ("messages", "tools", "max_tokens")
+            }
+            return self.generate(replace(request, chat=None, sampling=settings))
+        body = chat | _WITH_IDS | {"max_tokens": request.max_tokens, "cache_prompt": request.cached}
+        started = time.perf_counter()
+        content = self._post(_CHAT, body, len(request.ids))
+        wall_ms = 1000 * (time.perf_counter() - started)
+        with understood():
+            return replace(reply_of(json.loads(content)["__verbose"], body), wall_ms=wall_ms)
+
+    def time_slice(self, request: Request) -> tuple[Slice, list[int]]:
+        self._last_prompt = ()
+        with understood():
+            return read_slice(self._post("/completion", completion_body(request) | _STREAMED))
+
+    def abandon(self, request: Request) -> None:
+        body = completion_body(request) | _STREAMED | ({"model": self.model} if self.model else {})
+        self._http.send("/completion", body, self._timeout or _SILENCE_S, hang_up=True)
 
     def with_every_id(self, request: Request, reply: AnyReply) -> AnyReply:
         """A stream drops the ids of tokens that end inside a character. A plain reply has all."""
         before = self.untimed_tokens
-        self.warm_up()
-        again = self.complete(request.ids, request.max_tokens, **request.sampling)
+        if not request.cached:
+            self.warm_up()
+        again = self._untimed(completion_body(request))
+        if again.get("content", reply.text) != reply.text and reply.sampling:
+            return reply  # rounding moved a draw, so these are another reply's ids
         ended = again.get("stop_type") == reply.stop == "eos"
         return replace(
             reply,
             tokens=again["tokens"],
             lost_ids=False,
+            token_ends=[],
             token_count=min(reply.predicted_n, len(again["tokens"]))
             if ended
             else reply.token_count,
@@ -110,10 +163,13 @@ class Client:
 
     def complete(self, prompt: list[int], count: int, **options: Any) -> dict[str, Any]:
         """An untimed generation, greedy unless `options` say otherwise."""
-        self._last_prompt = prompt
-        request = Request(ids=prompt, max_tokens=count, sampling=_GREEDY)
+        request = Request(ids=prompt, max_tokens=count, greedy=True)
+        return self._untimed(completion_body(request) | options)
+
+    def _untimed(self, body: dict[str, Any]) -> dict[str, Any]:
+        self._last_prompt = body["prompt"]
         with understood():
-            answer = dict(self._ask("/completion", _body(request) | options))
+            answer = dict(self._ask("/completion", body))
             answer["tokens"] = _IDS.validate_python(answer["tokens"])
         self.untimed_tokens += len(answer["tokens"])
         return answer
@@ -136,8 +192,23 @@ class Client:
                 top=found,
             )
 
-    def top_logprobs(self, ids: list[int], count: int, *, cached: bool = True) -> TopLogprobs:
+    def top_logprobs(
+        self,
+        ids: list[int],
+        count: int,
+        *,
+        cached: bool = True,
+        penalties: Mapping[str, Any] | None = None,
+    ) -> TopLogprobs:
         """The likeliest next tokens. Half a character gets no answer, so we force a full stop."""
+        for seed in range(8) if penalties else ():  # forcing would show here, so we draw again
+            options = {"n_probs": count, "seed": seed, "cache_prompt": cached, **UNCUT}
+            answer = self.complete(ids, 1, **options, **(penalties or {}))
+            with suppress(RequestError), understood():
+                listed = answer["completion_probabilities"][0]["top_probs"]
+                return {int(e["id"]): math.log(e["prob"]) for e in listed if e["prob"] > 0}
+        if penalties:
+            raise RequestError("the server gave no probabilities after its penalties")
         forced = [[self._full_stop, 1000]]
         answer = self.complete(ids, 1, n_probs=count, logit_bias=forced, cache_prompt=cached)
         with understood():
@@ -151,25 +222,17 @@ class Client:
     def _ask(self, path: str, body: dict[str, Any]) -> Any:
         return json.loads(self._post(path, body))
 
-    def _post(self, path: str, body: dict[str, Any]) -> bytes:
-        silence = _SILENCE_S + _PREFILL_S_PER_TOKEN * len(body.get("prompt", ())) * self._slots
+    def _post(self, path: str, body: dict[str, Any], prompt_n: int = 0) -> bytes:
+        prompt_n = prompt_n or len(body.get("prompt", ()))
+        silence = _SILENCE_S + _PREFILL_S_PER_TOKEN * prompt_n * self._slots
         if not body.get("stream"):
-            silence += _DECODE_S_PER_TOKEN * body.get("n_predict", 0)
-        return self._http.send(path, body, self._timeout or silence)
+            silence += _DECODE_S_PER_TOKEN * body.get("n_predict", body.get("max_tokens", 0))
+        named = {"model": self.model} if self.model else {}
+        return self._http.send(path, body | named, self._timeout or silence)
 
 
-_GREEDY = {"temperature": 0, "repeat_penalty": 1}
 _STREAMED = {"stream": True, "timings_per_token": True}
-
-
-def _body(request: Request) -> dict[str, Any]:
-    return {
-        "prompt": request.ids,
-        "n_predict": request.max_tokens,
-        "return_tokens": True,
-        "cache_prompt": request.cached,
-        **request.sampling,
-    }
+_WITH_IDS = {"stream": False, "verbose": True, "return_tokens": True}
 
 
 def _logprobs(position: dict[str, Any]) -> TopLogprobs:

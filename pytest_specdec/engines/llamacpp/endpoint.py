@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -44,6 +46,13 @@ class Recipe:
     timeout: float | None
     patience: float  # for the start, in seconds
     system_info: Callable[[], str]
+    folder: Path | None = None
+    stop: Sequence[str] = ()
+    prefix: str = ""  # of its routes
+    filtered: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    as_typed: bool = False  # so what can't run is the user's mistake, and no absent cell
+    if_silent: Finding | None = None  # holds unless the server shows otherwise
+    resets: bool = True
 
     def open(self, keep_log: Callable[[str], None]) -> "Launched":
         for tries_left in reversed(range(_PORT_TRIES)):
@@ -61,7 +70,8 @@ class Recipe:
         return server
 
     def _start_error(self, error: Exception, said: str) -> Exception:
-        if why := str(error) if isinstance(error, UnsupportedError) else log.cannot_run(said):
+        why = str(error) if isinstance(error, UnsupportedError) else log.cannot_run(said)
+        if why and not self.as_typed:
             what = f"this {self.kind.name} drafter" if self.kind else "this target"
             return UnsupportedError(f"this build can't run {what}: {why}")
         message = f"the server didn't start: {error}. Its log says: {log.likely_cause(said)}\n"
@@ -74,16 +84,25 @@ class Recipe:
         return ServerError(message + command)
 
 
+def context_of(properties: Mapping[str, Any]) -> int | None:
+    slot = properties.get("default_generation_settings")
+    ctx = slot.get("n_ctx") if isinstance(slot, dict) else None
+    return ctx if isinstance(ctx, int) else None
+
+
 class Launched(Client):
     started: Launch
 
     def __init__(self, recipe: Recipe, keep_log: Callable[[str], None]) -> None:
         self._recipe, self._keep_log = recipe, keep_log
-        self._process = ServerProcess(recipe.command, recipe.cpus, recipe.environment)
+        self._process = ServerProcess(
+            recipe.command, recipe.cpus, recipe.environment, folder=recipe.folder, stop=recipe.stop
+        )
         self._shown = command_line(recipe.secrets.hidden(self._process.command))
         _log.info("launching %s", self._shown)
-        transport = Transport(f"http://127.0.0.1:{self._process.port}", recipe.secrets.api_key)
-        super().__init__(transport, recipe.timeout, recipe.slots)
+        url = f"http://127.0.0.1:{self._process.port}{recipe.prefix}"
+        super().__init__(Transport(url, recipe.secrets.api_key), recipe.timeout, recipe.slots)
+        self.filtered, self.resets = recipe.filtered, recipe.resets
         templated = recipe.target is None or recipe.target.has_chat_template
         self.capabilities = Capabilities(chat_template=templated)
 
@@ -98,7 +117,9 @@ class Launched(Client):
         else:
             self.warm_up()
         said, findings = self._process.log(), []
-        if recipe.kind:
+        if recipe.if_silent and not (self.drafts or log.substituted(said, "")):
+            findings.append(recipe.if_silent)
+        if recipe.kind and not recipe.if_silent:
             if other := log.substituted(said, recipe.kind.spec_type):
                 raise UnsupportedError(f"it lists the kind, and runs {other} in its place")
             if off := log.speculation_off(said):
@@ -108,14 +129,12 @@ class Launched(Client):
             text = f"The drafter's trained block cuts k to {clamped}. Set k to {clamped} or less."
             findings.append(Finding("clamped-k", text))
             self.k_limit = recipe.k_limit if recipe.kind and recipe.kind.members[1:] else clamped
-        slot = self.properties().get("default_generation_settings")
-        ctx = slot.get("n_ctx") if isinstance(slot, dict) else None
         self.started = Launch(
             load_s=round(time.monotonic() - began, 3),
             generated=self.untimed_tokens,
             system_info=log.system_info(said) or recipe.system_info(),
             k_limit=self.k_limit,
-            ctx=ctx if isinstance(ctx, int) else None,
+            ctx=context_of(self.properties()),
             gpu_layers=log.gpu_layers(said),
             drafts=self.drafts,
             findings=findings,

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from pytest_specdec.cache import file_sha256
 from pytest_specdec.engine import Diagnosis, Download, Identity, Launcher, Place, Weights
@@ -18,13 +19,15 @@ from pytest_specdec.engines.llamacpp.drafting import draft_limit, why_unsupporte
 from pytest_specdec.engines.llamacpp.endpoint import Recipe
 from pytest_specdec.engines.llamacpp.locate import default_build, find_build, find_quantizer
 from pytest_specdec.engines.llamacpp.memory import memory_needed
+from pytest_specdec.engines.llamacpp.own.remote import remote_launcher
+from pytest_specdec.engines.llamacpp.own.server import OwnServer
 from pytest_specdec.engines.llamacpp.secrets import Secrets
 from pytest_specdec.errors import SpecdecError, UnsupportedError
 from pytest_specdec.machine.device import Device
 from pytest_specdec.models.source import Model, ModelSource
 from pytest_specdec.shell import command_line, short_path
 from pytest_specdec.suite import Cell, Suite
-from pytest_specdec.suite.cells import ModelRef
+from pytest_specdec.suite.cells import ModelRef, Source
 
 _PLACES = ("-m", "-md", "-dev", "-devd")  # where things are doesn't matter, only what they are
 _START_S = 120
@@ -35,6 +38,17 @@ class LlamaCpp:
     def __init__(self, server: str | None, suite: Suite, place: Place) -> None:
         self._server, self._suite, self._place = server, suite, place
         self._models: dict[ModelRef, Model] = {}
+        self._own: dict[tuple[Source, str], OwnServer] = {}
+
+    def _own_server(self, cell: Cell) -> OwnServer:
+        assert cell.setup.source
+        key, named = (cell.setup.source, cell.target), bool(self._server or self._suite.server)
+        if key not in self._own:
+            self._own[key] = OwnServer(*key, self._suite, self._place, lambda: self.build, named)
+        return self._own[key]
+
+    def drafters_to_try(self, baseline: Cell) -> list[dict[str, Any]]:
+        return self._own_server(baseline).drafters_to_try(baseline)
 
     @cached_property
     def build(self) -> Build:
@@ -50,9 +64,12 @@ class LlamaCpp:
         return Device.for_worker(self.build, *share)
 
     def locate(self) -> None:
-        _ = self._device
+        if self._server or not all(target.is_own for target in self._suite.target):
+            _ = self._device
 
     def why_not(self, cell: Cell, args: Sequence[str] = ()) -> str | None:
+        if source := cell.setup.source:
+            return None if source.url else self._own_server(cell).why_not(cell, args)
         flags, spec = self.build.help, cell.speculation
         if why := spec and why_unsupported(flags, spec.kind):
             return why
@@ -68,9 +85,19 @@ class LlamaCpp:
 
     def check_files(self, cell: Cell) -> list[str] | None:
         models = [self._on_disk(ref) for ref in cell.models]
+        if cell.setup.source:  # its files are those that its command names
+            return None
         return [f.sha256 for m in models if m for f in m.files] if all(models) else None
 
     def launcher(self, cell: Cell, args: Sequence[str] = ()) -> Launcher:
+        if (source := cell.setup.source) and source.url:
+            return remote_launcher(cell, source, self._suite.measure.timeout)
+        if source:
+            draft = next((self._model(ref).paths[0] for ref in cell.models), None)
+            return self._own_server(cell).launcher(cell, args, draft)
+        return self._pinned_launcher(cell, args)
+
+    def _pinned_launcher(self, cell: Cell, args: Sequence[str]) -> Launcher:
         build, spec = self.build, cell.speculation
         models = [self._model(ref) for ref in cell.models]
         if why := examination.why_model_cannot(cell, models[0].header):
@@ -94,6 +121,7 @@ class LlamaCpp:
             timeout=timeout,
             patience=(timeout or _START_S) + _START_S_PER_GB * (memory.device + memory.host) / 1e9,
             system_info=lambda: build.system_info,
+            resets=not cell.setup.probed,
         )
         weights = [Weights(files=model.files, count=model.weights) for model in models]
         return Launcher(
@@ -120,10 +148,10 @@ class LlamaCpp:
         )
 
     def examine(self, cells: Sequence[Cell], download: bool) -> Iterator[Diagnosis | Cell]:
-        machine = self._device.hardware(build_has_gpu=bool(self._device.gpus))
-        yield Diagnosis(
-            "ok", f"{self.build.name} runs, on {', '.join(machine.gpus) or machine.cpu}."
-        )
+        if not all(target.is_own for target in self._suite.target):
+            machine = self._device.hardware(build_has_gpu=bool(self._device.gpus))
+            place = ", ".join(machine.gpus) or machine.cpu
+            yield Diagnosis("ok", f"{self.build.name} runs, on {place}.")
         for ref in dict.fromkeys(ref for cell in cells for ref in cell.models):
             try:
                 if not (self._model(ref) if download else self._on_disk(ref)):
@@ -136,7 +164,7 @@ class LlamaCpp:
         for cell in cells:
             if all(ref in self._models for ref in cell.models):
                 models = [self._models[ref] for ref in cell.models]
-                found = list(examination.of_headers(cell, models))
+                found = [] if cell.setup.source else list(examination.of_headers(cell, models))
                 yield from found if found else (cell,)
 
     def _source(self, ref: ModelRef) -> ModelSource:

@@ -49,3 +49,19 @@ class Secrets:
 
 def _unassigned(text: str) -> str:
     return _ASSIGNED.sub(lambda match: (match[1] or match[3]) + HIDDEN, text)
+
+
+def without_secrets(command: Sequence[str]) -> tuple[list[str], list[str]]:
+    kept: list[str] = []
+    variables = []
+    for before, word in pairwise(["", *command]):
+        name = word.partition("=")[0]
+        if before.startswith("-") and is_secret(before):
+            kept.pop()
+            variables.append("LLAMA_API_KEY" if "api" in before.lower() else "HF_TOKEN")
+        elif "=" in word and is_secret(name):
+            kept += [name] * (before in ("-e", "--env"))  # a container then takes it from ours
+            variables.append(name)
+        else:
+            kept.append(_unassigned(word))
+    return kept, variables

@@ -3,13 +3,14 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from pytest_specdec.engines.llamacpp.samplers import sampling_of
 from pytest_specdec.errors import InvalidReplyError, OverContextError, RequestError
-from pytest_specdec.records import Reply
+from pytest_specdec.records import Reply, Slice
 
 _REPLY = TypeAdapter(Reply)
 _MOST_TOKENS = 10**6  # a counter beyond it is nonsense, and would fill the memory
@@ -32,7 +33,7 @@ def refusal(error: Any, status: int | None = None) -> RequestError:
     return OverContextError(message) if over else RequestError(message)
 
 
-def read_stream(body: bytes, k_limit: int | None) -> Reply:
+def read_stream(body: bytes, k_limit: int | None, asked: dict[str, Any] | None = None) -> Reply:
     chunks, final = [], None
     for event in _events(body):
         timings = event.get("timings") or {}
@@ -46,24 +47,52 @@ def read_stream(body: bytes, k_limit: int | None) -> Reply:
         raise RequestError("the reply broke off before its end")
     tokens = [token for chunk in chunks for token in chunk.tokens]
     drafted, accepted = _rounds(chunks, k_limit)
+    ends = zip(accumulate(len(chunk.text) for chunk in chunks), chunks, strict=True)
     return reply_of(
         final | {"tokens": tokens, "content": "".join(chunk.text for chunk in chunks)},
+        asked or {},
+        token_ends=[end for end, chunk in ends for _ in chunk.tokens],
         lost_ids=_lost_ids(chunks),
         drafted=drafted,
         accepted=accepted,
     )
 
 
-def reply_of(final: dict[str, Any], lost_ids: bool = False, **rounds: list[int]) -> Reply:
+def read_slice(body: bytes) -> tuple[Slice, list[int]]:
+    """Each token's chunk has the time so far. With a gap among them, the rounds are left out."""
+    reply = read_stream(body, None)
+    clock: list[Any] = [
+        (e.get("timings") or {}).get("predicted_ms") for e in _events(body) if e.get("tokens")
+    ]
+    ends = accumulate((kept + 1 for kept in reply.accepted), initial=0)
+    times = [] if reply.lost_ids or None in clock else [clock[at] for at in ends if at < len(clock)]
+    round_ms = [round(float(end - start), 4) for start, end in pairwise(times)]
+    round_ms = round_ms if all(0 < ms < 1e9 for ms in round_ms) else []
+    timed = Slice(
+        launch="",
+        turn=0,
+        prefill_n=reply.prompt_n,
+        prefill_ms=reply.prompt_ms,
+        drafted=reply.drafted[: len(round_ms)],
+        round_ms=round_ms,
+        generated=reply.token_count,
+    )
+    return timed, [] if reply.stop == "eos" or reply.lost_ids else reply.tokens
+
+
+def reply_of(
+    final: dict[str, Any], asked: dict[str, Any], lost_ids: bool = False, **rounds: list[int]
+) -> Reply:
     timings, tokens, stop = final["timings"], final["tokens"], final.get("stop_type", "limit")
     needed = ("prompt_n", "prompt_ms", "predicted_n", "predicted_ms")
-    told = ("predicted_per_second", "draft_n", "draft_n_accepted")
+    told = ("predicted_per_second", "draft_n", "draft_n_accepted", "cache_n")
     if None in (timings["prompt_ms"], timings["predicted_ms"]):  # how the server writes NaN
         raise InvalidReplyError("its times are not numbers")
     reply = _REPLY.validate_python(
         {key: timings[key] for key in (*needed, *filter(timings.__contains__, told))}
         | {
             "stop": stop,
+            "sampling": sampling_of(asked | final.get("generation_settings", {})),
             "truncated": final.get("truncated", False),
             "token_count": len(tokens)
             if stop == "eos" and not lost_ids

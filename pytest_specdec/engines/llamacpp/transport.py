@@ -22,7 +22,9 @@ class Transport:
         self._headers = {"Connection": "close", "Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
-    def send(self, path: str, body: dict[str, Any] | None, timeout: float) -> bytes:
+    def send(
+        self, path: str, body: dict[str, Any] | None, timeout: float, hang_up: bool = False
+    ) -> bytes:
         """A POST, or a GET without a body. `timeout` is the longest wait for a token."""
         secure, started = self._url.scheme == "https", time.monotonic()
         connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
@@ -33,7 +35,7 @@ class Transport:
                     "POST" if data else "GET", self._url.path + path, data, self._headers
                 )
                 with connection.getresponse() as response:
-                    content = _read(response, timeout)
+                    content = response.read(1000) if hang_up else _read(response, timeout)
         except TimeoutError as error:
             raise ServerError(f"it hung: no token came for {timeout:.0f} s") from error
         except (OSError, http.client.HTTPException) as error:

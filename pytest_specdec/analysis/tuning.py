@@ -1,0 +1,81 @@
+"""Whether the setting that won a race beats the present one, on prompts that the race never saw."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_specdec.analysis.intervals import Interval
+from pytest_specdec.analysis.loops import without_loops
+from pytest_specdec.analysis.result import CellResult, LoadRun, runs_of
+from pytest_specdec.analysis.sample import Sample
+from pytest_specdec.analysis.slices import timed_sample
+from pytest_specdec.analysis.speedup import wall_gain
+from pytest_specdec.analysis.stored import pairs_of
+
+WORTH_A_CHANGE = 0.05
+Outcome = Literal["change", "keep", "undecided"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    outcome: Outcome
+    baseline: CellResult
+    present: CellResult  # the one to beat
+    challenger: CellResult | None = None
+    gain: float | None = None  # the challenger's wall speedup over the present setting
+    gain_ci: Interval | None = None
+
+    @property
+    def choice(self) -> CellResult:
+        return self.challenger if self.challenger and self.outcome == "change" else self.present
+
+
+def is_sound(cell: CellResult) -> bool:
+    return (
+        cell.status == "ok" and not cell.faults and cell.lossless in (None, "identical", "near-tie")
+    )
+
+
+def decide(cells: list[CellResult], load: LoadRun) -> Decision:
+    """`cells` are a baseline, then the user's own setting if there is one, and the winners."""
+    baseline, *others = cells
+    own = next((cell for cell in others if cell.entry.k is None and cell.status != "absent"), None)
+    must_go = own is not None and (
+        own.status != "ok" or own.lossless == "lossy" or bool(own.faults)
+    )
+    rival = baseline if own is None or must_go else own
+    found = []
+    for cell in (cell for cell in cells if cell is not rival and is_sound(cell)):
+        sample = _sample(cell, load)
+        if rival.status == "ok" and (gain := wall_gain(sample, _sample(rival, load))):
+            interval = gain[1].around_ratio(gain[0]) if sample.launches > 1 else None
+            found.append((gain[0], interval, cell))
+    if not found:
+        fallback = baseline if must_go and own and own.lossless == "lossy" else None
+        outcome: Outcome = "change" if fallback else "undecided"
+        return Decision(
+            outcome=outcome, baseline=baseline, present=own or baseline, challenger=fallback
+        )
+    ratio, interval, best = max(found, key=lambda item: (bool(item[1] and item[1][0] > 1), item[0]))
+    outcome = "undecided"
+    if interval and interval[0] > 1:
+        outcome = "change"
+    elif must_go:
+        return Decision(
+            outcome="change", baseline=baseline, present=own or baseline, challenger=baseline
+        )
+    elif all(own_ci and own_ci[1] < 1 + WORTH_A_CHANGE for _, own_ci, _ in found):
+        outcome = "keep"
+    return Decision(
+        outcome=outcome,
+        baseline=baseline,
+        present=own or baseline,
+        challenger=best,
+        gain=ratio,
+        gain_ci=interval,
+    )
+
+
+def _sample(cell: CellResult, load: LoadRun) -> Sample:
+    runs = runs_of(cell.entry, load)
+    assert runs
+    return timed_sample(without_loops(pairs_of(cell, load)), *runs)[0]

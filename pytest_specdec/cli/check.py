@@ -1,0 +1,81 @@
+"""specdec check."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pytest_specdec.cli import common, sources
+from pytest_specdec.errors import SpecdecError
+from pytest_specdec.shell import folder_name
+
+_BUDGET_S = 300
+
+
+@click.command(cls=sources.TakesCommand)
+@sources.source_options
+@sources.traffic_options
+@common.budget_option("How long to measure [5m, and 3m with --health].")
+@click.option("--health", is_flag=True, help="Hunt for faults of state, in place of timing.")
+@click.option(
+    "--servers",
+    type=click.Choice(["auto", "together", "swap"]),
+    default="auto",
+    help="Whether both servers stay loaded [auto, by the free memory].",
+)
+@common.option("server", help="A preset's program, or a build to run the command with.")
+@common.option("fresh", is_flag=True, help="Measure again, keeping the earlier data.")
+@common.out_option
+def check(
+    prompts: tuple[str, ...],
+    max_tokens: int | None,
+    budget: float | None,
+    health: bool,
+    servers: str,
+    out: Path | None,
+    **given: Any,
+) -> None:
+    """Is speculation helping your server, and is its output unharmed?
+
+    It runs COMMAND as typed, and the same without speculation. Exits 1 if the output is lossy,
+    or the speculation that it asks for doesn't run.
+    """
+    from pytest_specdec.jobs.job import open_job
+    from pytest_specdec.jobs.options import Options
+    from pytest_specdec.jobs.publish import conclude_run
+    from pytest_specdec.jobs.session import Session
+    from pytest_specdec.suite import cells_of, parse_suite
+
+    if not (target := sources.target_from(given)):
+        raise click.UsageError("Give your server: specdec check -- llama-server -m model.gguf ...")
+    tables = sources.traffic_tables(prompts, max_tokens) | {"measure": {"servers": servers}}
+    suite = parse_suite({"name": target["name"], "target": target, **tables}, Path.cwd(), "check")
+    out = out or Path("reports") / f"check-{folder_name(suite.name)}"
+    options = Options(
+        out=out,
+        budget=budget or (None if health else _BUDGET_S),
+        detail=common.is_verbose(),
+        **given,
+    )
+    cells, interrupted = cells_of(suite, "health" if health else "final"), False
+    with open_job(suite, options) as job:
+        session = Session(job, cells)
+        session.prepare(announce=False)
+        job.screen.say("specdec: starting your server, with and without speculation")
+        try:
+            session.result(cells[-1])
+        except KeyboardInterrupt:
+            interrupted = True
+        summary, text = conclude_run(suite, options)
+    results = [c for c in summary.cells if c.entry.session == options.session] if summary else []
+    if not results or any(result.entry.state == "unfinished" for result in results):
+        click.echo("Stopped before anything was known.", err=True)
+        raise SystemExit(common.INTERRUPTED)
+    baseline, cell = results
+    if baseline.status == "failed":
+        raise SpecdecError(
+            "\n".join([f"Your server can't be measured: {baseline.reason}", *map(str, cell.faults)])
+        )
+    click.echo(text)
+    is_bad = cell.status == "failed" or cell.lossless == "lossy" or cell.faults
+    raise SystemExit(1 if is_bad else common.INTERRUPTED * interrupted)

@@ -1,0 +1,83 @@
+"""The options that name the user's own server, and the suite that they stand for."""
+
+import os
+import re
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from pytest_specdec.shell import split_words
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_KEYS = ("command", "preset", "llama_swap", "model", "url", "baseline_url", "api_key")
+_AFTER_DASHES = "command"
+
+
+class TakesCommand(click.Command):
+    """What follows `--` is the server's command, so none of it is read as our options."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        try:
+            rest = super().parse_args(ctx, args[:at])
+        except click.UsageError as error:
+            if any("llama-server" in word for word in args[:at]) and at == len(args):
+                raise click.UsageError("Put -- before the server's command.", ctx) from error
+            raise
+        words = args[at + 1 :]
+        # One word with spaces is the whole command in quotes.
+        is_quoted = len(words) == 1 and not os.path.exists(words[0])  # noqa: PTH110
+        ctx.params[_AFTER_DASHES] = split_words(words[0]) if is_quoted else words
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
+def source_options(function: _F) -> _F:
+    for option in (
+        click.option("--api-key", help="The key of the servers at those URLs [LLAMA_API_KEY]."),
+        click.option("--baseline-url", help="The same server without speculation."),
+        click.option("--url", help="A server that is already running."),
+        click.option("--model", help="The model's name in that file, or at the URL."),
+        click.option("--llama-swap", metavar="FILE", help="llama-swap's configuration."),
+        click.option("--preset", metavar="FILE", help="llama-server's presets.ini."),
+    ):
+        function = option(function)
+    return function
+
+
+def traffic_options(function: _F) -> _F:
+    function = click.option("--max-tokens", type=int, help="The longest reply [256].")(function)
+    help_text = "A prompt file or set. May be repeated [agent, for your own server]."
+    return click.option("--prompts", multiple=True, help=help_text)(function)
+
+
+def target_from(given: dict[str, Any]) -> dict[str, Any] | None:
+    """Takes the source's options out of `given`. None if there are none."""
+    target = {key: value for key in _KEYS if (value := given.pop(key))}
+    if not target:
+        return None
+    sources = target.keys() & {"command", "preset", "llama_swap", "url"}
+    if len(sources) != 1 or ("model" in target and "command" in target):
+        raise click.UsageError(
+            "Give one of: -- COMMAND, --preset FILE --model NAME, "
+            "--llama-swap FILE --model NAME, --url URL."
+        )
+    words = target.get("command", [])
+    named = [
+        after for flag, after in pairwise(words) if flag in ("-m", "--model", "-hf", "--hf-repo")
+    ]
+    name = target.get("model") or Path(named[-1] if named else "server").name.removesuffix(".gguf")
+    return {
+        "name": re.sub(r"[^\w.+-]+", "_", re.sub(r"-\d{5}-of-\d{5}$", "", name))[:60] or "server",
+        **target,
+    }
+
+
+def traffic_tables(prompts: tuple[str, ...], max_tokens: int | None) -> dict[str, Any]:
+    tables: dict[str, Any] = {} if max_tokens is None else {"decoding": {"max_tokens": max_tokens}}
+    return tables | ({"prompts": {"sets": list(prompts)}} if prompts else {})

@@ -1,0 +1,95 @@
+"""What a command could turn on, and the settings to race against the one that it has."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_specdec.engines.llamacpp.arguments import DRAFT_FILE, DRAFT_REPO, K_FLAGS, Arguments
+from pytest_specdec.engines.llamacpp.drafting import why_unsupported
+from pytest_specdec.engines.llamacpp.help_text import Help
+from pytest_specdec.errors import ModelError
+from pytest_specdec.models.compatibility import has_mtp_head, kind_of_file, vocabulary_mismatch
+from pytest_specdec.models.header import read_header
+from pytest_specdec.models.source import Model
+from pytest_specdec.shell import command_line
+from pytest_specdec.suite.kinds import Kind, kind_named
+from pytest_specdec.suite.schema import OWN
+
+_NEIGHBOURS = 40  # files
+_SMALL = 0.25  # of the target's size
+
+
+@dataclass(frozen=True)
+class Candidate:
+    kind: Kind
+    file: Path | None
+    why: str
+
+    def __str__(self) -> str:
+        words = [
+            *(["-md", str(self.file)] if self.file else []),
+            "--spec-type",
+            self.kind.spec_type,
+        ]
+        return f"Add {command_line(words)}: {self.why}."
+
+
+def candidates(target: Model | None, flags: Help, running: Kind | None) -> list[Candidate]:
+    """The likeliest to pay first."""
+    members = running.members if running else []
+    found = list(_trained(target)) if target and all(m.is_ngram for m in members) else []
+    if not any(member.is_ngram for member in members):
+        why = "it needs no file, and pays when replies repeat text, as code edits do"
+        found.append(Candidate(kind_named("ngram-mod"), None, why))
+    return [own for own in found if not (flags.options and why_unsupported(flags, own.kind))]
+
+
+def _trained(target: Model) -> Iterator[Candidate]:
+    if has_mtp_head(target.header):
+        yield Candidate(kind_named("mtp"), None, "the model's GGUF has an MTP head")
+    width = target.header.number("embedding_length")
+    for path in sorted(target.paths[0].parent.glob("*.gguf"))[:_NEIGHBOURS]:
+        with suppress(ModelError, OSError):
+            header, is_small = read_header(path), path.stat().st_size < _SMALL * target.bytes
+            kind = kind_of_file(header)
+            reads = header.number("target_hidden_size") or header.number("embedding_length")
+            is_head = kind != "draft-model" and (is_small or kind != "mtp") and reads == width
+            same_words = header.tokens and not vocabulary_mismatch(target.header, header)
+            if path not in target.paths and (
+                is_head or (is_small and same_words and kind == "draft-model")
+            ):
+                yield Candidate(kind_named(kind), path, "this file lies beside the model")
+
+
+def drafters_to_try(
+    given: Arguments, running: Kind | None, found: list[Candidate]
+) -> Iterator[dict[str, Any]]:
+    members = running.members if running else []
+    ngrams = [member.name for member in members if member.is_ngram]
+    own_file = {"model": OWN} if given.has(*DRAFT_FILE, *DRAFT_REPO) else {}
+    trained = [(member.name, own_file) for member in members if not member.is_ngram]
+    trained += [
+        (c.kind.name, {"model": str(c.file)} if c.file else {})
+        for c in found
+        if not c.kind.is_ngram
+    ]
+    own_k = int(given.number(*K_FLAGS) or 0) or "server"
+    for number, (kind, file) in enumerate(trained[:3]):
+        name, chain = kind + f"-{number}" * bool(number), {"ngram_k": "server"}
+        searched = {"k": [1, 2, 3, 4, 6, 8], "p_min": [0, 0.75], **(chain if ngrams else {})}
+        yield {"name": "+".join([name, *ngrams]), "kind": [kind, *ngrams], **file, **searched}
+        other: dict[str, Any] = {"name": name, "kind": kind}
+        if not ngrams:
+            other = {"name": f"{name}+ngram-mod", "kind": [kind, "ngram-mod"], **chain}
+        yield other | file | {"k": own_k, "p_min": "server"}
+    yield {"name": "ngram-mod", "kind": "ngram-mod", "k": "server"}
+    yield {"name": "ngram-mod-n8", "kind": "ngram-mod", "lookup": 8, "k": 16}
+    yield {"name": "ngram-simple-n3", "kind": "ngram-simple", "lookup": 3, "k": [3, 8]}
+    yield {"name": "ngram-simple-n6", "kind": "ngram-simple", "lookup": 6, "k": 16}
+    for name in (name for name in ngrams if name != "ngram-cache"):
+        with_model = {"kind": [trained[0][0], name], **trained[0][1]} if trained else None
+        for length in (8, 24) if with_model else ():
+            sizes = {"k": own_k, "p_min": "server", "ngram_k": length}
+            yield {"name": f"{trained[0][0]}+{name}-m{length}", **(with_model or {}), **sizes}

@@ -1,0 +1,83 @@
+"""What a command asks for in vain, each with its remedy."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+
+from pytest_specdec.engine import Memory
+from pytest_specdec.engines.llamacpp.arguments import DRAFT_FILE, DRAFT_REPO, Arguments
+from pytest_specdec.models.compatibility import has_mtp_head, kind_of_file, vocabulary_mismatch
+from pytest_specdec.models.source import Model
+from pytest_specdec.records import Finding
+from pytest_specdec.suite.kinds import Kind, chain_of, kind_named
+
+
+def kind_asked_for(given: Arguments) -> Kind | None:
+    """A draft file with no kind named is a plain draft model, on the builds that use it."""
+    kinds = [kind_named(name) for name in given.spec_types]
+    if not kinds and given.value("--spec-type") != "none" and _drafting_flags(given):
+        kinds.append(kind_named("draft-model"))
+    return chain_of(kinds) if kinds else None
+
+
+def _drafting_flags(given: Arguments) -> list[str]:
+    named = [item.flag for item in given.items if given.help.is_speculative(item.flag)]
+    return named or ["LLAMA_ARG_SPEC_DRAFT_MODEL"] * given.has(*DRAFT_FILE, *DRAFT_REPO)
+
+
+def unused_drafter(given: Arguments, draft: Model | None) -> Finding | None:
+    """It stands unless the server drafts all the same, as some builds do."""
+    types, has_file = given.spec_types, given.has(*DRAFT_FILE, *DRAFT_REPO)
+    if not all(kind_named(name).is_ngram for name in types) or given.value("--spec-type") == "none":
+        return None
+    if has_file and ("draft-simple" in given.help.spec_types or not given.help.options):
+        wanted = kind_named(kind_of_file(draft.header) if draft else "draft-model").spec_type
+        text = "Your drafter is loaded and never used, since no --spec-type runs it."
+        return Finding("unused-drafter", f"{text} Add --spec-type {wanted}.", fails=True)
+    if not (types or has_file) and (flags := _drafting_flags(given)):
+        text = f"{flags[0]} does nothing, since no drafter is turned on. Add a --spec-type."
+        return Finding("unused-drafter", text, fails=True)
+    return None
+
+
+def mistakes(given: Arguments, target: Model | None, draft: Model | None) -> Iterator[Finding]:
+    flags, kind = given.help, kind_asked_for(given)
+    for item in given.items:
+        if option := flags.removed.get(item.flag):
+            said = re.sub(r"\(env: \w+\)", "", option.text.partition("has been removed")[2])
+            remedy = said.strip(" .,") or "take it out"
+            text = f"This build has removed {item.flag}: {remedy}."
+            yield Finding("removed-flag", text, fails=True)
+        last = given.named(item.flag)[-1]
+        adds = item.flag == "--spec-type" and "draft-simple" in flags.spec_types
+        if flags.is_speculative(item.flag) and item.value != last.value and not adds:
+            text = f"{' '.join(last.words)} replaces {' '.join(item.words)}. Keep one of them."
+            yield Finding("replaced-key", text)
+    names = [member.name for member in kind.members] if kind else []
+    if target and draft and "draft-model" in names and draft.header.tokens:  # noqa: SIM102
+        if why := vocabulary_mismatch(target.header, draft.header):
+            text = f"The drafter has another vocabulary than the target ({why})."
+            translates = "draft-simple" not in flags.spec_types
+            yield Finding("vocabulary", f"{text} Use one of the target's family.", not translates)
+    inside = "mtp" in names and not given.has(*DRAFT_FILE, *DRAFT_REPO)
+    if inside and target and not has_mtp_head(target.header):
+        text = "The model's GGUF has no MTP head. Use one that has, or give a head with -md."
+        yield Finding("no-head", text, fails=True)
+
+
+def memory_held(needed: Memory | None, free: Memory | None, model: str | None) -> Iterator[Finding]:
+    """By a server of the user's, when that may be why ours don't fit."""
+    if needed and free and 2 * needed.device < free.device:
+        return
+    ours = {process.pid for process in psutil.Process().children(recursive=True)}
+    for process in psutil.process_iter(["name"]):
+        with suppress(psutil.Error):
+            is_server = (process.info["name"] or "").startswith("llama-server")
+            if is_server and process.pid not in ours and (needed or model in process.cmdline()):
+                yield Finding(
+                    "memory-held",
+                    f"Another llama-server (pid {process.pid}) is running and holds memory. It was "
+                    "left alone. Stop it while you measure, or measure it as it runs with --url.",
+                )

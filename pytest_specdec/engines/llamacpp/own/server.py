@@ -1,0 +1,306 @@
+"""The user's command: as typed, without its speculation, or with another drafter."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from pytest_specdec.cache import digest, file_sha256
+from pytest_specdec.engine import Identity, Launcher, Memory, Place, Weights
+from pytest_specdec.engines.llamacpp import examination
+from pytest_specdec.engines.llamacpp.arguments import DRAFT_FILE, DRAFT_REPO, Arguments
+from pytest_specdec.engines.llamacpp.build import Build
+from pytest_specdec.engines.llamacpp.drafting import (
+    draft_limit,
+    k_flags,
+    speculation_pins,
+    why_unsupported,
+)
+from pytest_specdec.engines.llamacpp.endpoint import Recipe
+from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help
+from pytest_specdec.engines.llamacpp.memory import memory_needed
+from pytest_specdec.engines.llamacpp.own import candidates, mistakes, wrapper
+from pytest_specdec.engines.llamacpp.own.preset import Preset
+from pytest_specdec.engines.llamacpp.own.swap import Swap
+from pytest_specdec.engines.llamacpp.own.typed import Changes, Typed, edited, typed_command
+from pytest_specdec.engines.llamacpp.secrets import HIDDEN, Secrets, is_secret
+from pytest_specdec.errors import BrokenBuildError, ModelError, SuiteError
+from pytest_specdec.machine.device import Device, Gpu
+from pytest_specdec.machine.process import PORT
+from pytest_specdec.models.header import part_names
+from pytest_specdec.models.source import Model
+from pytest_specdec.shell import command_line, short_path, without_home
+from pytest_specdec.suite import Cell, Suite
+from pytest_specdec.suite.cells import Source, Speculation
+from pytest_specdec.suite.schema import OWN
+
+NO_SPECULATION = "the command turns on no speculation"
+_SPECULATIVE_VARIABLE = re.compile(r"LLAMA_ARG_(SPEC_.*|.*DRAFT.*|HFD_.*)")
+_START_S = 3600  # it may download its model first, and an exit is seen at once
+_FIT_MARGIN = 2**30  # what --fit leaves free
+
+
+class _NoGpus:
+    def gpus(self) -> list[Gpu]:
+        return []
+
+
+class OwnServer:
+    def __init__(
+        self,
+        source: Source,
+        name: str,
+        suite: Suite,
+        place: Place,
+        build: Callable[[], Build],
+        named: bool,
+    ) -> None:
+        """`build` is the suite's, which takes the program's place if the user has `named` one."""
+        self._suite, self._place, self._folder = suite, place, suite.folder
+        self._build: Build | None
+        name = source.model or name
+        if source.preset:
+            preset = Preset(self._path(source.preset), name)
+            self._build = build()
+            self._typed = preset.typed(str(self._build.binary), self._build.help)
+            return
+        swap = Swap(self._path(source.llama_swap), name) if source.llama_swap else None
+        self._typed = swap.typed() if swap else typed_command(source.command)
+        self._build = self._program(build if named else None)
+        if swap:
+            self._typed = swap.typed(self._help)
+
+    def _path(self, name: str) -> Path:
+        return self._folder / Path(name).expanduser()
+
+    def _program(self, named: Callable[[], Build] | None) -> Build | None:
+        """None for a wrapper."""
+        words = self._typed.words
+        has_port = any(PORT in word for word in [*words, *self._typed.env.values()])
+        is_plain = Path(words[0]).name.startswith("llama-server") and all(
+            item.flag == "--port"
+            for item in Arguments(words[1:]).items
+            if PORT in " ".join(item.words)
+        )
+        if wrapper.is_container(words) or (has_port and not is_plain):
+            if named:
+                raise SuiteError(
+                    "--server can't replace the program inside a wrapper. Leave it out."
+                )
+            return None
+        if named:
+            return named()
+        found = shutil.which(self._path(words[0]) if os.path.dirname(words[0]) else words[0])  # noqa: PTH120
+        if not found:
+            raise SuiteError(
+                f"There is no program {words[0]}. Give its whole path, or name a build to run "
+                "the command with: --server github:latest."
+            )
+        try:
+            return Build.inspect(words[0], Path(found).absolute())
+        except BrokenBuildError as error:
+            raise SuiteError(f"{error} A wrapper needs {PORT} where its port goes.") from error
+
+    @cached_property
+    def _runnable(self) -> Typed:
+        is_container = wrapper.is_container(self._typed.words)
+        return wrapper.contained(self._typed) if is_container else self._typed
+
+    @cached_property
+    def _help(self) -> Help:
+        if self._build:
+            return self._build.help
+        typed = self._runnable
+        return wrapper.help_through(typed.words, os.environ | typed.env, self._folder, typed.stop)
+
+    def _given(self, words: Sequence[str], env: dict[str, str]) -> Arguments:
+        if wrapper.is_container(words):  # it sees none of our variables
+            env = wrapper.passed_variables(words)
+        return Arguments(words[1:], self._help, env)
+
+    def _as_typed(self, cell: Cell, args: Sequence[str]) -> Arguments:
+        return self._given(
+            [*self._typed.words, *cell.baseline.args, *args], os.environ | self._typed.env
+        )
+
+    def _model(self, given: Arguments, *flags: str) -> Model | None:
+        """None if it isn't here to read. The server then says what is wrong with it."""
+        with suppress(ModelError, OSError):
+            if (name := given.value(*flags)) and not wrapper.is_container(self._typed.words):
+                return Model.open([self._path(part) for part in part_names(name)])
+        return None
+
+    def why_not(self, cell: Cell, args: Sequence[str]) -> str | None:
+        given, spec = self._as_typed(cell, args), cell.speculation
+        if given.has("--models-preset", "--models-dir") and not given.has("-m", "-hf"):
+            raise SuiteError(
+                "That command starts a router. Give --preset FILE --model NAME instead."
+            )
+        if given.has("--ssl-key-file"):
+            raise SuiteError("The command serves HTTPS. Leave its two --ssl flags out.")
+        if spec and spec.as_typed:
+            return None if mistakes.kind_asked_for(given) else NO_SPECULATION
+        return why_unsupported(self._help, spec.kind) if spec and self._help.options else None
+
+    def drafters_to_try(self, baseline: Cell) -> list[dict[str, Any]]:
+        given = self._as_typed(baseline, ())
+        kind = mistakes.kind_asked_for(given)
+        found = candidates.candidates(self._model(given, "-m", "--model"), self._help, kind)
+        return list(candidates.drafters_to_try(given, kind, found))
+
+    def _changes(self, spec: Speculation | None, given: Arguments, draft: Path | None) -> Changes:
+        if spec is None:
+            named = [item.flag for item in given.items]
+            named += [flag for flag in self._help.options if given.has(flag)]
+            return dict.fromkeys(filter(self._help.is_speculative, named))
+        if spec.as_typed:
+            return {}
+        flags = self._help if self._help.options else Help(_USUAL_FLAGS)
+        changes: dict[str, str | None] = {"--spec-default": None}
+        if not (spec.model and spec.model.model == OWN):
+            changes |= (
+                dict.fromkeys([*DRAFT_REPO, *DRAFT_FILE[1:]]) if not draft else {"-hfd": None}
+            )
+            changes["-md"] = str(draft) if draft else None
+        for flag, value in speculation_pins(flags, spec):
+            now = ",".join(given.spec_types) if flag == "--spec-type" else given.value(str(flag))
+            if (now or flags.default(str(flag))) != value or given.has("--spec-default"):
+                changes[str(flag)] = str(value)
+        return {flag: value for flag, value in changes.items() if value or given.has(flag)}
+
+    def _changed(
+        self, typed: Typed, extra: Sequence[str], changes: Changes, unset: set[str]
+    ) -> list[str]:
+        words = wrapper.without_variables([*typed.words, *extra], unset)
+        return [words[0], *edited(Arguments(words[1:], self._help), changes)]
+
+    def launcher(self, cell: Cell, args: Sequence[str], draft_file: Path | None) -> Launcher:
+        spec, flags, typed, build = cell.speculation, self._help, self._typed, self._build
+        extra, mine = [*cell.args, *args], self._as_typed(cell, args)
+        changes, env = self._changes(spec, mine, draft_file), os.environ | typed.env
+        unset = {str(flags.options[flag].variable) for flag in changes if flag in flags.options}
+        unset |= (
+            set(filter(_SPECULATIVE_VARIABLE.fullmatch, {**env, **mine.env}))
+            if spec is None
+            else set()
+        )
+        unset &= {*env, *mine.env}
+        env = {name: value for name, value in env.items() if name not in unset}
+        command = self._changed(self._runnable, extra, changes, unset)
+        if build:
+            rest = edited(Arguments(command[1:], flags), {"--host": None, "--port": None})
+            command = [str(build.binary), *rest, "--host", "127.0.0.1"]
+        given = self._given(command, env)
+        secrets = Secrets(command, {**env, **given.env})
+        target, draft = self._model(given, "-m", "--model"), self._model(given, *DRAFT_FILE)
+        kind = mistakes.kind_asked_for(given) if spec else None
+        whole = Device.for_worker(build or _NoGpus(), None, self._place.worker, self._place.workers)
+        device = whole.restricted_to(given.value("-dev"))
+        memory = self._memory(given, target, draft, device)
+        free = partial(device.free_memory, build or _NoGpus())
+        variables = {
+            name: HIDDEN if is_secret(name) else without_home(secrets.scrubbed(value))
+            for name, value in sorted(env.items())
+            if name.startswith(("LLAMA_", "GGML_", "CUDA_VISIBLE")) or name in typed.env
+        }
+        if device.gpus and not given.has("-ngl", "-lv", "-v") and flags.first("--fit"):
+            env["LLAMA_ARG_LOG_VERBOSITY"] = "4"  # or it doesn't tell how many layers fitted
+        recipe = Recipe(
+            command=command,
+            environment=env,
+            secrets=secrets,
+            cpus=device.cpus if device.pinned else (),
+            kind=kind,
+            k_limit=draft_limit(given, kind) if kind else None,
+            target=target.header if target else None,
+            timeout=self._suite.measure.timeout,
+            patience=self._suite.measure.timeout or _START_S,
+            system_info=lambda: build.system_info if build else "",
+            folder=self._folder,
+            stop=self._runnable.stop,
+            prefix=given.value("--api-prefix") or "",
+            filtered=typed.filtered,
+            as_typed=not spec or spec.as_typed,
+            if_silent=mistakes.unused_drafter(given, draft) if spec else None,
+            resets=not cell.setup.probed,
+        )
+        shown = [short_path(word) for word in secrets.hidden(command)]
+        if spec and spec.as_typed:
+            findings = [*typed.findings, *mistakes.mistakes(given, target, draft)]
+        else:
+            held = mistakes.memory_held(memory, free(), given.value("-m", "-hf"))
+            findings = [] if spec else list(held)
+        suggested = candidates.candidates(target, flags, mistakes.kind_asked_for(mine))
+        to_paste = self._to_paste(secrets, extra, changes, unset)
+        named = filter(os.path.isfile, (self._folder / word for word in command[not build :][:999]))
+        p_min = given.value(*RENAMED["p-min"]) or flags.default(*RENAMED["p-min"])
+        return Launcher(
+            open=recipe.open,
+            free_memory=free,
+            memory=memory,
+            device=device,
+            hardware=device.hardware(build_has_gpu=bool(whole.gpus) or not build),
+            identity=Identity(
+                build=build.id if build else digest(sorted(o.text for o in flags.options.values())),
+                arguments=[*shown[bool(build) :], *map(str, typed.filters.items())],
+                named_files=[file_sha256(path) for path in named],
+                environment=variables,
+            ),
+            build=short_path(build.name if build else typed.words[0]),
+            defaults=flags.defaults
+            | ({"p-min": (p_min.rstrip("0.") and p_min) or "0"} if p_min else {}),
+            command=shown,
+            to_paste=to_paste,
+            diff=self._diff(secrets, changes, to_paste),
+            extra_args=secrets.hidden(extra),
+            target=Weights(files=target.files, count=target.weights) if target else Weights(),
+            draft=Weights(files=draft.files, count=draft.weights) if draft else Weights(),
+            kind=kind,
+            k_limit=recipe.k_limit,
+            k_flag=next(iter(k_flags(flags, kind)), None)
+            if kind and not kind.members[1:]
+            else None,
+            suggestions=list(map(str, suggested)),
+            overrides={"ctx": 0} | ({"threads": given.value("-t")} if given.has("-t") else {}),
+            notes=list(examination.miscounts(target.header, flags)) if target and kind else [],
+            findings=findings,
+        )
+
+    def _memory(
+        self, given: Arguments, target: Model | None, draft: Model | None, device: Device
+    ) -> Memory | None:
+        """With every layer and the whole context, so that --fit has no cause to shrink either."""
+        if not (self._build and target) or (given.has(*DRAFT_FILE, *DRAFT_REPO) and not draft):
+            return None
+        needs = memory_needed([target, *filter(None, [draft])], given, bool(device.gpus))
+        projector = self._model(given, "--mmproj")
+        more = (projector.bytes if projector else 0) + _FIT_MARGIN * bool(device.gpus)
+        return replace(needs, device=needs.device + more)
+
+    def _to_paste(
+        self, secrets: Secrets, extra: Sequence[str], changes: Changes, unset: set[str]
+    ) -> str:
+        words = self._changed(self._typed, extra, changes, unset)
+        if self._build:
+            words[0] = words[0] if self._build.name == words[0] else str(self._build.binary)
+            if Arguments(words[1:], self._help).value("--port") == PORT:
+                words[1:] = edited(Arguments(words[1:], self._help), {"--port": None})
+        front = [word for name in sorted(unset & set(os.environ)) for word in ("-u", name)]
+        front += [f"{name}={value}" for name, value in self._typed.env.items() if name not in unset]
+        return command_line(secrets.hidden([*["env"] * bool(front), *front, *words]))
+
+    def _diff(self, secrets: Secrets, changes: Changes, to_paste: str) -> str | None:
+        if not changes:
+            return None
+        if self._typed.diff:
+            return without_home(secrets.scrubbed(self._typed.diff(changes)))
+        return f"- {self._to_paste(secrets, (), {}, set())}\n+ {to_paste}"
+
+
+# For a wrapper that doesn't pass --help on.
+_USUAL_FLAGS = "--spec-type draft-simple\n--spec-draft-n-max N\n--spec-draft-p-min P"

@@ -1,0 +1,117 @@
+"""Walk through real replies a few tokens at a time, on every server in turn."""
+
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from pytest_specdec.analysis.slices import LEAST_PREFILL, LONGEST_DRAFT
+from pytest_specdec.engine import Request
+from pytest_specdec.errors import RequestError, ServerError
+from pytest_specdec.measure.arm import Arm
+from pytest_specdec.measure.requests import Requests
+from pytest_specdec.measure.supervisor import Supervisor
+from pytest_specdec.prompts.prompt import Prompt
+from pytest_specdec.records import Record, Slice
+
+_PREFILL_PIECES, _PIECE_TOKENS = 2, 32
+_STEPS = 10  # through one reply
+_TURNS = (8, 300)  # in a launch
+_GOOD_ENOUGH = 0.002  # the standard error of one launch
+
+
+class Slicer:
+    def __init__(
+        self, supervisor: Supervisor, requests: Requests, rotated: Callable[[list[Arm]], list[Arm]]
+    ) -> None:
+        self._supervisor, self._requests, self._rotated = supervisor, requests, rotated
+        self._walks = 0
+        self.works = True
+
+    def run(self, arms: list[Arm], places: Sequence[tuple[Prompt, Record]], seconds: float) -> None:
+        """`arms` are running, a baseline first. `places` are its replies."""
+        deadline, timed = time.monotonic() + seconds, list[dict[Arm, Slice]]()
+        # Room for the longest draft: the first token is the prefill's, and the last the target's.
+        length = max(3, *(arm.k for arm in arms if arm.k <= LONGEST_DRAFT)) + 2
+        places = [(p, r) for p, r in places if _reading_s(r) * len(arms) < seconds / 3]
+        turns = self._turns(arms, places, length) if places else iter(())
+        try:
+            for count, pieces in enumerate(turns):
+                for arm, piece in pieces.items():
+                    own = replace(piece, launch=self._supervisor.launch, turn=count)
+                    self._supervisor.pool.store.add(arm.run, own)
+                timed += [pieces] * all(piece.round_ms for piece in pieces.values())
+                self.works = bool(timed) or count < 4 * _TURNS[0]
+                if (
+                    not self.works
+                    or time.monotonic() > deadline
+                    or count > _TURNS[1]
+                    or _is_settled(timed)
+                ):
+                    return
+        except (RequestError, ServerError):
+            return  # whole replies have the say, and they show a server that fails
+
+    def _turns(
+        self, arms: list[Arm], places: Sequence[tuple[Prompt, Record]], length: int
+    ) -> Iterator[dict[Arm, Slice]]:
+        """Always forward, so that nothing is rolled back and a drafter sees no text twice."""
+        while True:
+            lap, index = divmod(self._walks, len(places))
+            self._walks += 1
+            prompt, reply = places[index]
+            whole = self._requests.of(prompt, self._supervisor.pool.running[arms[0]].endpoint)
+            skipped = lap * 7 * length % max(1, len(reply.tokens) - 2 * length)
+            ids, left = whole.ids + reply.tokens[:skipped], len(reply.tokens) - skipped
+            ends = [len(ids) - _PIECE_TOKENS * back for back in reversed(range(_PREFILL_PIECES))]
+            for number, end in enumerate(
+                [end for end in ends[:-1] if end >= LEAST_PREFILL] + ends[-1:]
+            ):
+                piece = Request(
+                    ids=ids[:end],
+                    max_tokens=1,
+                    sampling=whole.sampling,
+                    cached=whole.cached or number > 0,
+                )
+                pieces, tokens = self._turn(arms, piece)
+                yield pieces
+            for _ in range(min(_STEPS, math.ceil(left / length))):
+                if not tokens:
+                    break
+                ids = ids + tokens
+                pieces, tokens = self._turn(
+                    arms, replace(piece, ids=ids, max_tokens=length, cached=True)
+                )
+                yield pieces
+
+    def _turn(self, arms: list[Arm], request: Request) -> tuple[dict[Arm, Slice], list[int]]:
+        pool, found = self._supervisor.pool, {}
+        for arm in self._rotated(arms):
+            pool.give_way_to(arm)
+            found[arm] = pool.running[arm].endpoint.time_slice(request)
+        return {arm: found[arm][0] for arm in arms}, found[arms[0]][1]
+
+
+def _reading_s(record: Record) -> float:
+    return record.prompt_ms / 1000 * (1 + record.cache_n / max(LEAST_PREFILL, record.prompt_n))
+
+
+def _is_settled(turns: list[dict[Arm, Slice]]) -> bool:
+    """More turns in this launch would tell nothing that another launch doesn't tell better."""
+    if len(turns) < _TURNS[0]:
+        return False
+    first, *others = turns[0]
+    for arm in others:
+        gaps = defaultdict(list)
+        for turn in turns:
+            gaps[turn[arm].drafted[0]].append(
+                math.log(turn[arm].round_ms[0] / turn[first].round_ms[0])
+            )
+        squares = sum(len(own) * statistics.pvariance(own) for own in gaps.values())
+        drafts = sum(len(own) for size, own in gaps.items() if size)
+        unseen = drafts < 3 and any(record.draft_n for record in arm.run.records)
+        if unseen or math.sqrt(squares) / len(turns) > _GOOD_ENOUGH:
+            return False
+    return True

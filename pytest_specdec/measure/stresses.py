@@ -1,0 +1,93 @@
+"""The requests of the health campaign: a subject, after or beside those that stress a server."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+from pytest_specdec.engine import Request
+from pytest_specdec.prompts.prompt import Prompt
+
+_TOKENS = 24
+_LONG, _LARGEST_EDGE = 400, 4096  # tokens
+# Any drafter guesses how these go on, so a fall in acceptance is plain.
+_PHRASES = (
+    "red fox, blue owl, green frog, ",
+    "north wind, south road, east gate, ",
+    "one apple, two pears, three plums, ",
+    "salt and oil, tea and rice, ",
+)
+_TEXTS = [phrase * 4 + phrase.partition(",")[0] for phrase in _PHRASES]
+_PADDING = "The ferry left at dawn, and the harbour was quiet until the market opened. "
+PROMPTS = [
+    Prompt(id=f"phrase-{n}", messages=(("user", text),)) for n, text in enumerate(_TEXTS[:2], 1)
+]
+
+
+@dataclass(frozen=True)
+class Step:
+    what: str  # completes "after ..."
+    request: Request
+
+
+@dataclass(frozen=True)
+class Probe:
+    before: list[Step]
+    subject: str
+
+
+class Stresses:
+    def __init__(self, encode: Callable[[str], list[int]], ctx: int) -> None:
+        self._phrases, self._ctx = [encode(text) for text in _TEXTS], ctx
+        self._padding = encode(_PADDING * (2 + min(ctx, _LARGEST_EDGE) // 10))
+        self.reaches_edge = ctx <= _LARGEST_EDGE
+        self.subjects = {
+            "a plain request": self._request(0),
+            "a request with a stop word": replace(self._request(1), stop=("gate",)),
+            "a request with a grammar": replace(self._request(2), pattern="[a-z, ]"),
+            "a long request": self._request(3, min(_LONG, ctx // 2)),
+        }
+        if self.reaches_edge:
+            self.subjects["a request at the edge of the context"] = self._request(
+                0, ctx - _TOKENS // 2
+            )
+
+    def _request(self, phrase: int, length: int = 0) -> Request:
+        ids = self._phrases[phrase % len(self._phrases)]
+        padding = self._padding[: max(0, length - len(ids))]
+        return Request(ids=padding + ids, max_tokens=_TOKENS, greedy=True)
+
+    def probes(self) -> Iterator[Probe]:
+        """Each subject after another, then every pair of stresses, with the subjects spread out."""
+        names = list(self.subjects)
+        for index, subject in enumerate(names):
+            yield Probe([] if index else [self._steps(subject)[0]], subject)
+        met: set[tuple[int, str]] = set()
+        pairs = list(combinations(range(len(self._steps(names[0]))), 2))
+        for pair in sorted(pairs, key=lambda pair: (pair[1] - pair[0], pair)):
+            subject = min(names, key=lambda name: sum((stress, name) in met for stress in pair))
+            met |= {(stress, subject) for stress in pair}
+            yield Probe([self._steps(subject)[stress] for stress in pair], subject)
+
+    def _steps(self, subject: str) -> list[Step]:
+        """Those that must come just before the subject are last."""
+        own, other = self.subjects[subject], replace(self._request(3), max_tokens=_TOKENS // 2)
+        edited = own.ids[:-6] + self._phrases[1][:8]
+        steps = [
+            Step("another request", replace(self._request(3), max_tokens=_TOKENS)),
+            Step(
+                "a long request",
+                replace(other, ids=self._request(1, min(_LONG, self._ctx // 2)).ids),
+            ),
+            Step("a request that ends on a stop word", replace(other, stop=("rice",))),
+            Step("a request with a grammar", replace(other, pattern="[0-9]")),
+            Step("a cancelled request", replace(other, max_tokens=2 * _TOKENS, cancelled=True)),
+            Step("the same prompt, cached", replace(own, cached=True, max_tokens=_TOKENS // 2)),
+            Step("an edited copy of the prompt, cached", replace(other, ids=edited, cached=True)),
+            Step("a request in the next slot", replace(other, max_tokens=_TOKENS, alongside=True)),
+        ]
+        edge = replace(other, ids=self._request(2, self._ctx - _TOKENS // 4).ids)
+        return [
+            *steps[:2],
+            *[Step("a request that fills the context", edge)] * self.reaches_edge,
+            *steps[2:],
+        ]

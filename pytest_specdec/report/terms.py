@@ -1,0 +1,25 @@
+"""What each word of a report means."""
+
+TERMS = {
+    "target": "The model whose replies you want.",
+    "drafter": "What guesses the target's next tokens: a small model, a head, or a text lookup (n-gram).",
+    "baseline": "The same server without speculation. Its cell's name ends in solo.",
+    "cell": "One target with one drafter and its settings. A cell named own is your command as typed.",
+    "k": "The most tokens that are drafted at a time.",
+    "p-min": "How sure a drafter must be to go on drafting.",
+    "round": "One draft, and the one pass in which the target checks it. A plain token is a pass without a draft.",
+    "acceptance": "Also α. The share of drafted tokens that the target agrees with. τ is how many that is in a reply.",
+    "break-even": "Also α_be. The acceptance at which speculation neither saves time nor costs it. The cost model gets it from a round's time, and OLS from a line through the prompts, with slope β and fit R².",
+    "time": "Time saved is the share of the baseline's time that speculation takes off, prefill included. Wall speedup is the same as a ratio. Speedup is the ratio of mean tok/s.",
+    "prefill": "Reading the prompt, before the first token. TTFT is the time that it takes.",
+    "interval": "The range in brackets, or the line through a dot. It holds the true value 95 times in 100.",
+    "output": "Identical means the baseline's very tokens. Near-tie means differences that rounding explains, which are harmless. Lossy means differences that it doesn't. Unknown means that it couldn't be checked.",
+    "margin": "How far a token is from one that the baseline could have chosen, in nats. One nat is 2.7 times less likely.",
+    "memory": "The peak that the server holds with speculation, less the baseline's.",
+    "finding": "Something that went wrong, besides the speed and the output.",
+    "launch": "One fresh start of the servers.",
+    "slices": "Requests of a few tokens, sent to each server in turn, so that all meet the same noise.",
+    "tolerance": "The loss that a gate lets pass.",
+    "domain": "The kind of work that a prompt stands for.",
+    "predicted": "Marked †. Worked out from another run's tokens, and checked on a few real requests.",
+}

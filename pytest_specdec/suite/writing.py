@@ -1,0 +1,49 @@
+"""A suite file for the user's own server."""
+
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pytest_specdec.engine import engine_module
+from pytest_specdec.records.runs import DEFAULT_ENGINE
+from pytest_specdec.shell import command_line, split_words
+from pytest_specdec.suite.loading import parse_suite
+
+
+def suite_text(
+    target: dict[str, Any], tables: dict[str, Any], server: str | None, folder: Path
+) -> tuple[str, list[str]]:
+    """Returns it with the variables that stand in for its secrets, since it will be committed."""
+
+    def seen_from_there(word: str) -> str:
+        is_here = os.path.exists(word) and not Path(word).is_absolute()  # noqa: PTH110
+        return os.path.relpath(word, folder) if is_here and folder.resolve() != Path.cwd() else word
+
+    target = dict(target)
+    variables = ["LLAMA_API_KEY"] * bool(target.pop("api_key", None))
+    for key in target.keys() & {"preset", "llama_swap"}:
+        target[key] = seen_from_there(target[key])
+    if "command" in target:
+        words, variables = engine_module(DEFAULT_ENGINE).without_secrets(target["command"])
+        words = [seen_from_there(word) for word in words]
+        target["command"] = (
+            command_line(words) if split_words(command_line(words)) == words else words
+        )
+    if "prompts" in tables:
+        tables = tables | {
+            "prompts": {"sets": list(map(seen_from_there, tables["prompts"]["sets"]))}
+        }
+    top = {"name": target["name"]} | ({"server": seen_from_there(server)} if server else {})
+    parts = [_keys(top), *(f"[{name}]\n{_keys(own)}" for name, own in tables.items())]
+    text = "\n".join([*parts, f"[[target]]\n{_keys(target)}"])
+    parse_suite(tomllib.loads(text), folder, "init")
+    return text, variables
+
+
+def _keys(table: dict[str, Any]) -> str:
+    """JSON's strings, numbers and lists are TOML too."""
+    return "".join(
+        f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items()
+    )
