@@ -161,6 +161,8 @@ class Launcher:
     kind: Kind | None = None
     k_limit: int | None = None
     k_flag: str | None = None
+    # From a prompt, its greedy reply and the token limit: what each round would draft and keep.
+    replay: Callable[[list[int], list[int], int], tuple[list[int], list[int]]] | None = None
     diff: str | None = None
     suggestions: list[str] = field(default_factory=list)
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -248,11 +250,6 @@ class EngineModule(Protocol):
         """`to_paste`, for a run that was stored without it."""
 
     def greedy_request(self, ids: list[int], max_tokens: int) -> dict[str, Any]: ...
-
-    def ngram_replay(
-        self, kind: str, lookup: int, k: int, prompt: list[int], reply: list[int], limit: int
-    ) -> tuple[list[int], list[int]] | None:
-        """What each round of a greedy reply would draft and keep. None for another kind."""
 
     def how_to_repeat(self, config: RunConfig, body: str, portable: bool = False) -> str:
         """Shell lines that start the run's server and post `body`, which may be @file."""

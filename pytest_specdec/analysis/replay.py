@@ -1,4 +1,4 @@
-"""Predict a smaller k from a run at a larger one, and a few timed probes."""
+"""Predict a cell from counts that were worked out, and a few timed probes."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from pytest_specdec.analysis.intervals import Noise
-from pytest_specdec.analysis.sample import Pair, Sample
-from pytest_specdec.records import Reply
+from pytest_specdec.analysis.intervals import Floats, Noise
+from pytest_specdec.analysis.sample import Pair, Sample, paired, usable
+from pytest_specdec.records import Reply, Run
 
 MIN_PROBES = 4
 _LUCKY_PROBES = 3
@@ -124,3 +124,53 @@ def predict(counts: Sample, probes: Sample) -> Prediction | None:
     )
     holds = abs(misses.mean()) - Noise.of_mean(misses).half_width() <= _TOLERANCE
     return Prediction(sample, len(probes), bool(holds))
+
+
+def traced_counts(run: Run, baseline: Run) -> Sample:
+    """The baseline's replies, with the rounds that the run's n-gram drafter would make of them."""
+    traces = {trace.prompt: trace for trace in run.traces}
+    return Sample.of(
+        [
+            (
+                replace(
+                    base,
+                    drafted=trace.drafted,
+                    accepted=trace.accepted,
+                    draft_n=sum(trace.drafted),
+                    draft_n_accepted=sum(trace.accepted),
+                ),
+                base,
+            )
+            for base, _ in usable(paired(baseline, baseline))
+            if (trace := traces.get(base.prompt))
+        ]
+    )
+
+
+def predict_traced(counts: Sample, probes: Sample) -> Prediction | None:
+    """Most of an n-gram drafter's rounds are plain, so a round's cost is a line in its drafts."""
+    row_of = {prompt: row for row, prompt in enumerate(counts.prompt)}
+    probes = probes.where(np.array([prompt in row_of for prompt in probes.prompt], bool))
+    depth, n = probes.drafted / probes.rounds, len(probes)
+    if n < MIN_PROBES or (counts.drafted.any() and not depth.var()):
+        return None
+    costs, depths = np.exp(probes.round_cost), counts.drafted / counts.rounds
+    slope = float(np.cov(costs, depth)[0, 1] / depth.var(ddof=1)) if depth.var() else 0.0
+
+    def cost_at(own: Floats) -> Floats:
+        return np.maximum(0.5, float(costs.mean()) + slope * (own - float(depth.mean())))
+
+    speed = counts.base_speed * counts.tokens / counts.rounds / cost_at(depths)
+    reach = (np.average(depths, weights=speed) - depth.mean()) ** 2 / (depth.var() or 1)
+    spread = float(np.square(np.log(costs / cost_at(depth))).sum()) / (n - 2)
+    noise = Noise(spread * (1 + _LUCKY_PROBES / n) * (1 + reach) / n, n - 2)
+    rows = [row_of[prompt] for prompt in probes.prompt]
+    # The server's counters have the last word. A near-tie may send a few replies another way.
+    agree = (probes.drafted == counts.drafted[rows]) & (probes.accepted == counts.accepted[rows])
+    sample = replace(
+        counts,
+        speed=speed,
+        launch_noise=Noise(),
+        prediction_noise=noise + probes.with_launch_noise().shared_noise,
+    )
+    return Prediction(sample, n, bool(agree.mean() >= 0.75))

@@ -56,9 +56,11 @@ def cell_result(entry: Entry, load: LoadRun) -> CellResult:
     sample, timing = timed_sample(real, run, baseline)
     standing = _standing(entry, run, baseline, pairs, load)
     source = load(entry.replayed_from)
-    prediction = _prediction(entry, sample, source, load) if source else None
+    prediction = _prediction(entry, run, sample, source, load) if source else None
     if prediction:
         sample = prediction.sample
+    elif anchor := load(entry.controlled_by):
+        sample = sample.controlled_by(Sample.of(usable(paired(anchor, baseline))))
     if failure := standing.reason or _failure(standing, run, baseline, sample, len(pairs)):
         # Its figures would describe something else than the cell, or a part that chance chose.
         return CellResult(**vars(replace(standing, status="failed", reason=failure)), n=len(sample))
@@ -169,8 +171,10 @@ def _figures(entry: Entry, sample: Sample, prompts: int | None, predicted: bool)
 
 
 def _prediction(
-    entry: Entry, probes: Sample, source: Run, load: LoadRun
+    entry: Entry, run: Run, probes: Sample, source: Run, load: LoadRun
 ) -> replay.Prediction | None:
+    if source.name == run.config.baseline_run:
+        return replay.predict_traced(replay.traced_counts(run, source), probes)
     baseline = load(source.config.baseline_run)
     pairs = usable(paired(source, baseline)) if baseline else []
     return (

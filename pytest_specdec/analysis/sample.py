@@ -13,6 +13,7 @@ from pytest_specdec.records import Record, Run
 from pytest_specdec.records.replies import GREEDY
 
 Pair = tuple[Record, Record]  # the cell's, the baseline's
+_LEAST_CONTROLLED = 24  # prompts; with fewer, the slope costs more than it saves
 
 
 def paired(run: Run, baseline: Run, with_greedy: bool = False) -> list[Pair]:
@@ -47,6 +48,14 @@ def lost_too_many(lost: int, prompts: int) -> bool:
     return lost * 10 > prompts
 
 
+@dataclass(frozen=True)
+class Control:
+    """Another cell's yield on the same prompts, as gaps from its mean over `size` prompts."""
+
+    gaps: Floats
+    size: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sample:
     prompt: NDArray[Any]
@@ -69,6 +78,7 @@ class Sample:
     # many prompts' speeds at once, so more prompts don't average them away.
     launch_noise: Noise = field(default_factory=Noise)
     prediction_noise: Noise = field(default_factory=Noise)
+    control: Control | None = None
 
     @classmethod
     def of(cls, pairs: Sequence[Pair]) -> "Sample":
@@ -109,7 +119,16 @@ class Sample:
         chosen: dict[str, Any] = {
             name: value[rows] for name, value in columns.items() if isinstance(value, np.ndarray)
         }
-        return replace(self, **chosen)
+        return replace(self, **chosen, control=None)
+
+    def controlled_by(self, anchor: "Sample") -> "Sample":
+        """A cell that ran more prompts tells whether this one's were easy or hard."""
+        if len(anchor) <= len(self) or len(self) < _LEAST_CONTROLLED:
+            return self
+        yields = anchor.tokens / anchor.rounds
+        gap_of = dict(zip(anchor.prompt, yields - yields.mean(), strict=True))
+        gaps = np.array([gap_of.get(prompt, 0.0) for prompt in self.prompt])
+        return replace(self, control=Control(gaps, len(anchor)))
 
     @property
     def launches(self) -> int:

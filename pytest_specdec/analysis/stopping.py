@@ -1,11 +1,17 @@
 """What to run next when each cell stops at a given precision."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Generic, Protocol, TypeVar
 
-from pytest_specdec.analysis.replay import MIN_PROBES, Prediction, predict
-from pytest_specdec.analysis.sample import Sample
+import numpy as np
+
+from pytest_specdec.analysis.replay import MIN_PROBES, Prediction, predict, predict_traced
+from pytest_specdec.analysis.sample import Control, Sample
 from pytest_specdec.analysis.speedup import is_precise, next_launch_size, speedup
+
+_WORTH_AN_ANCHOR = 3  # cells that are measured, since the anchor and its baseline run longer
+_OWN_SHARE = 0.75  # of the allowed error, at which a cell leaves the rest to the anchor
 
 
 class Subject(Protocol):
@@ -22,6 +28,9 @@ class Subject(Protocol):
     def counts_at(self, k: int) -> Sample:
         """Its sample, replayed at a smaller k."""
 
+    def traced_counts(self) -> Sample | None:
+        """An n-gram drafter's counts, worked out from its baseline's replies."""
+
 
 _S = TypeVar("_S", bound=Subject)
 
@@ -30,11 +39,20 @@ class Stopping(Generic[_S]):
     def __init__(
         self, cells: Sequence[_S], sources: Mapping[_S, _S], order: Sequence[str], precision: float
     ) -> None:
-        """`sources` maps each cell that may be replayed to the run at its drafter's largest k."""
+        """`sources` maps each cell that may be replayed to the run that it is replayed from."""
         self.replayed = dict(sources)
         self._open = list(cells)
         self._rank = {prompt: rank for rank, prompt in enumerate(order)}
         self._precision = precision
+        measured = [cell for cell in cells if cell not in sources]
+        # A source runs long in any case. Otherwise a middling k is the most like the rest.
+        by_k = sorted(measured, key=lambda cell: cell.k)
+        fit = [cell for cell in measured if cell in sources.values()] or by_k[len(by_k) // 2 :]
+        self.anchor = fit[0] if len(measured) >= _WORTH_AN_ANCHOR else None
+
+    def sample_of(self, cell: _S) -> Sample:
+        own = cell.sample()
+        return own.controlled_by(self.anchor.sample()) if self.anchor else own
 
     def next_launch(self, least_size: int = 0) -> dict[_S, list[str]]:
         """The prompts for each cell in the next launch. Empty when all are done."""
@@ -42,9 +60,12 @@ class Stopping(Generic[_S]):
         self._open = [
             cell
             for cell in self._open
-            if cell in self.replayed or (cell.lacking() and not self._precise(cell.sample()))
+            if cell in self.replayed or (cell.lacking() and not self._precise(self.sample_of(cell)))
         ]
         measuring = [cell for cell in self._open if cell not in self.replayed]
+        waiting = [cell for cell in measuring if self._waits_for_anchor(cell)]
+        if waiting and self.anchor:
+            measuring = [c for c in measuring if c not in (*waiting, self.anchor)] + [self.anchor]
         for cell, prediction in probing.items():
             source = self.replayed[cell]
             if source not in measuring and source.lacking() and not _needs_probes(prediction):
@@ -58,6 +79,18 @@ class Stopping(Generic[_S]):
             work[cell] = self._probes(cell, prediction, work.get(self.replayed[cell], []))
         return {cell: prompts for cell, prompts in work.items() if prompts}
 
+    def _waits_for_anchor(self, cell: _S) -> bool:
+        """It would be well within the precision, if the anchor had run every prompt."""
+        if not self.anchor or cell is self.anchor or not self.anchor.lacking():
+            return False
+        own, theirs = cell.sample(), self.anchor.sample()
+        yields = dict(zip(theirs.prompt, theirs.tokens / theirs.rounds, strict=True))
+        if not len(own) or any(prompt not in yields for prompt in own.prompt):
+            return False
+        gaps = np.array([yields[prompt] for prompt in own.prompt])
+        hoped = replace(own, control=Control(gaps - gaps.mean(), len(self._rank)))
+        return len(own) > 2 and is_precise(hoped, len(self._rank), _OWN_SHARE * self._precision)
+
     def _precise(self, sample: Sample) -> bool:
         return is_precise(sample, len(self._rank), self._precision)
 
@@ -66,7 +99,7 @@ class Stopping(Generic[_S]):
         unsettled = {}
         for cell, source in list(self.replayed.items()):
             own, seen = cell.sample(), len(source.sample())
-            prediction = predict(source.counts_at(cell.k), own) if seen else None
+            prediction = self._predicted(cell, own) if seen else None
             checked = prediction is not None and prediction.probes >= MIN_PROBES
             if prediction and checked and prediction.holds and self._precise(prediction.sample):
                 if self._precise(own) or not cell.lacking():
@@ -78,6 +111,11 @@ class Stopping(Generic[_S]):
             else:
                 unsettled[cell] = prediction
         return unsettled
+
+    def _predicted(self, cell: _S, probes: Sample) -> Prediction | None:
+        if (traced := cell.traced_counts()) is not None:
+            return predict_traced(traced, probes)
+        return predict(self.replayed[cell].counts_at(cell.k), probes)
 
     def _probes(self, cell: _S, prediction: Prediction | None, source_runs: list[str]) -> list[str]:
         """One probe a launch while the source runs, since each launch has luck of its own."""

@@ -10,7 +10,12 @@ from pytest_specdec.jobs.workloads import with_workload_inputs
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.health import Health
 from pytest_specdec.measure.rig import Rig
-from pytest_specdec.measure.schedules import run_every_prompt, run_to_budget, run_to_precision
+from pytest_specdec.measure.schedules import (
+    Borrowed,
+    run_every_prompt,
+    run_to_budget,
+    run_to_precision,
+)
 from pytest_specdec.plan.entries import Entries
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.plan.prompts import PromptSource
@@ -96,7 +101,7 @@ class GroupRun:
             )
         before = {arm: _requests_made(arm) for arm in arms.values()}
         try:
-            replayed = self._run(arms, found.prompts, precision, budget)
+            borrowed = self._run(arms, found.prompts, precision, budget)
         except KeyboardInterrupt:  # under a budget, what is known so far is an answer
             for cell, entry in entries.items():
                 if budget and arms[cell.speculation].pairs():
@@ -111,19 +116,21 @@ class GroupRun:
         for cell, entry in entries.items():
             arm = arms[cell.speculation]
             untouched = before[arm] == _requests_made(arm) and not arm.failure
-            sources = [replayed[arm], replayed[arm].baseline] if arm in replayed else []
+            source, anchor = borrowed.replayed.get(arm), borrowed.anchor
+            anchor = None if source or arm is anchor or cell.is_baseline else anchor
+            sources = [own for one in (source, anchor) if one for own in (one, one.baseline)]
             entry = replace(
                 entry,
                 reused=untouched and arm.run.config.session != entry.session,
-                replayed_from=sources[0].run.name if sources else None,
+                replayed_from=source.run.name if source else None,
+                controlled_by=anchor.run.name if anchor else None,
             )
             entries[cell] = self.entries.conclude(entry, arm, *sources)
         return entries
 
     def _run(
         self, arms: _Arms, prompts: list[Prompt], precision: float | None, budget: float | None
-    ) -> dict[Arm, Arm]:
-        """Returns the arms that were replayed, each with its source."""
+    ) -> Borrowed:
         every = dict.fromkeys(own for arm in arms.values() for own in (arm.baseline, arm))
         group = self.rig.group(list(every), prompts, _SLICE_SHARE if precision or budget else 0)
         progress = self.rig.progress
@@ -134,16 +141,16 @@ class GroupRun:
         left_after = max(0, progress.remaining - len(arms) * len(prompts))
         progress.remaining = left_after + sum(len(arm.lacking()) for arm in group.arms)
         group.finish_audits()
-        replayed = {}
+        borrowed = Borrowed()
         if precision:
-            replayed = run_to_precision(group, precision)
+            borrowed = run_to_precision(group, precision)
         elif budget:
             progress.deadline = time.monotonic() + budget
             run_to_budget(group, budget)
         else:
             run_every_prompt(group)
         progress.remaining, progress.so_far, progress.deadline = left_after, str, None
-        return replayed
+        return borrowed
 
 
 def _requests_made(arm: Arm) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pytest_specdec.analysis.findings import may_draft_nothing, speculation_only_errors
 from pytest_specdec.analysis.loops import without_loops
-from pytest_specdec.analysis.replay import replayed_counts
+from pytest_specdec.analysis.replay import replayed_counts, traced_counts
 from pytest_specdec.analysis.sample import (
     Pair,
     Sample,
@@ -66,6 +66,9 @@ class Arm:
 
     def counts_at(self, k: int) -> Sample:
         return replayed_counts(usable(self.pairs()), k)
+
+    def traced_counts(self) -> Sample | None:
+        return traced_counts(self.run, self.baseline.run) if self.launcher.replay else None
 
     def lacking(self) -> list[str]:
         if self.failure or self.is_pointless:

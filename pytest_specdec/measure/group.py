@@ -17,12 +17,12 @@ from pytest_specdec.measure.supervisor import CrowdedError, Supervisor
 from pytest_specdec.measure.timing import Timer
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Failure, Record
-from pytest_specdec.records.replies import GREEDY
+from pytest_specdec.records.replies import GREEDY, Trace
 from pytest_specdec.suite.schema import Measure
 
 _USABLE_MEMORY = 0.9
 _LOADING_SHARE = 0.1
-_GREEDY_PASS = (2, 4)  # requests in a launch, and in all
+_GREEDY_PASS = (1, 4)  # requests in a launch at the least, and in all
 _Outcomes = dict[Arm, dict[str, Record | Failure]]
 
 
@@ -103,6 +103,19 @@ class Group:
     def sent_ids(self, content: str) -> list[int]:
         return self._requests.known(content)
 
+    def trace(self, arm: Arm) -> None:
+        """Work out an n-gram drafter's rounds for the baseline's replies that have none yet."""
+        known, limit = (
+            {trace.prompt for trace in arm.run.traces},
+            arm.cell.setup.decoding.max_tokens,
+        )
+        for base, _ in arm.baseline.pairs() if arm.launcher.replay else ():
+            ids = self.sent_ids(base.content)
+            if arm.launcher.replay and ids and base.prompt not in known and not base.lost_ids:
+                self._store.add(
+                    arm.run, Trace(base.prompt, *arm.launcher.replay(ids, base.tokens, limit))
+                )
+
     def finish_audits(self) -> None:
         self._audits.add_unfinished(self.arms)
         try:
@@ -175,7 +188,8 @@ class Group:
         if share:
             left = deadline - time.monotonic()
             self._slice(
-                arms, max(left, spent * share) if left < math.inf else spent * share / (1 - share)
+                arms,
+                max(left, spent * share / 3) if left < math.inf else spent * share / (1 - share),
             )
         return math.ceil(len(done) / self.block_size)
 
@@ -222,7 +236,8 @@ class Group:
             fit = [p for p in done if p.id in hidden and not (p.has_media or p.synthetic)]
             fit.sort(key=lambda prompt: -sum(r.domain == prompt.domain for r in earlier))
             last_of_domain = list({prompt.domain: prompt for prompt in fit}.values())[::-1]
-            room = min(_GREEDY_PASS[0], _GREEDY_PASS[1] - len(earlier)) if len(self.arms) > 1 else 0
+            share = max(_GREEDY_PASS[0], len(done) // 3)
+            room = min(share, _GREEDY_PASS[1] - len(earlier)) if len(self.arms) > 1 else 0
             self._twins = launch, list(dict.fromkeys(last_of_domain + fit[::-1]))[: max(0, room)]
         found: dict[str, Record | Failure] = {}
         for prompt in self._twins[1]:

@@ -4,6 +4,7 @@ import logging
 import math
 import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,7 +43,7 @@ class Terminal:
             print(_ON_NEXT_LINE.format(text[:width]), end="", file=sys.stderr, flush=True)
             self._live = bool(text)
         elif text and time.monotonic() - self._logged > _LOG_EVERY_S:
-            print(text, file=sys.stderr, flush=True)
+            print(textwrap.fill(text, 80, subsequent_indent="  "), file=sys.stderr, flush=True)
             self._logged = time.monotonic()
 
 
@@ -111,7 +112,7 @@ class Progress:
         self._done += requests
         self.remaining = max(0, self.remaining - requests)
         if self.deadline:
-            left = f"{self._done} requests, at most {duration(max(0, self.deadline - now))}"
+            left = f"at most {duration(max(0, self.deadline - now))}"
         else:
             estimate = duration(self.remaining * self._spent / self._done)
             word = "at most" if self.may_stop_early else "about"

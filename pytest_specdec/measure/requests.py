@@ -11,7 +11,7 @@ from pytest_specdec.records import Finding
 from pytest_specdec.suite.cells import Setup
 
 _KEPT_AT_FRONT = 64  # tokens, so that a cut leaves the chat template's opening whole
-_GREEDY_TOKENS = 96
+_GREEDY_TOKENS = 64
 _PINNED = {"temperature", "top_k", "top_p"}
 _SAMPLERS = (*_PINNED, "seed", "min_p", "typical_p", "repeat_penalty", "presence_penalty")
 _NEED_THE_CHAT_ROUTE = ("tools", "tool_choice", "response_format")

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from pytest_specdec.analysis.speedup import LAUNCH_SIZE, MIN_LAUNCHES, MIN_PROMPTS
 from pytest_specdec.analysis.stopping import Stopping
@@ -80,11 +80,18 @@ def _launch_size(group: Group) -> int:
     return math.ceil(size / group.block_size) * group.block_size
 
 
-def run_to_precision(group: Group, precision: float) -> dict[Arm, Arm]:
-    """Returns the cells that were replayed, each with the cell that it was replayed from."""
+@dataclass(frozen=True)
+class Borrowed:
+    """What cells take from other runs, in place of generating it."""
+
+    replayed: dict[Arm, Arm] = field(default_factory=dict)  # each with its source
+    anchor: Arm | None = None  # the control variate of the rest
+
+
+def run_to_precision(group: Group, precision: float) -> Borrowed:
     if not group.cells:
         run_every_prompt(group, first=MIN_PROMPTS)
-        return {}
+        return Borrowed()
     _run_those_that_remember(group)
     order = [prompt.id for prompt in group.prompts]
     streamed = not any(prompt.chat for prompt in group.prompts)
@@ -95,19 +102,24 @@ def run_to_precision(group: Group, precision: float) -> dict[Arm, Arm]:
         least = min(group.cheap_launch_size(), len(order) // _LAUNCHES)
         work = {arm: set(own) for arm, own in stopping.next_launch(least).items()}
         if not work:
-            return stopping.replayed
+            return Borrowed(stopping.replayed, stopping.anchor)
         wanted = set().union(*work.values())
         group.launch([prompt for prompt in group.prompts if prompt.id in wanted], work)
+        for arm in stopping.replayed:
+            group.trace(arm)
 
 
 def _replay_sources(cells: list[Arm]) -> dict[Arm, Arm]:
-    """Replay needs a drafter that proposes the same tokens at any k."""
+    """Replay needs a drafter that looks text up, or one that proposes the same tokens at any k."""
+    sources: dict[Arm, Arm] = {}
     sweeps: dict[Speculation, list[Arm]] = defaultdict(list)
     for arm in cells:
         spec, setup = arm.cell.speculation, arm.cell.setup
         plain = not (setup.decoding.temperature or setup.decoding.prompt_cache or setup.source)
         eligible = plain and not arm.cell.experiment
-        if (
+        if eligible and arm.launcher.replay:
+            sources[arm] = arm.baseline
+        elif (
             eligible
             and spec
             and spec.kind.token_by_token
@@ -115,7 +127,6 @@ def _replay_sources(cells: list[Arm]) -> dict[Arm, Arm]:
             and spec.k != "server"
         ):
             sweeps[replace(spec, k=0)].append(arm)
-    sources: dict[Arm, Arm] = {}
     for sweep in sweeps.values():
         longest = max(sweep, key=lambda arm: arm.k)
         sources |= {arm: longest for arm in sweep if arm is not longest}

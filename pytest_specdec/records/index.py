@@ -101,7 +101,8 @@ class Answer:
     suggestions: list[str] = field(default_factory=list)  # what the user's command could turn on
     run: str | None = None
     reused: bool = False
-    replayed_from: str | None = None  # the run at a larger k; `run` then holds the probes
+    replayed_from: str | None = None  # a larger k's run or the baseline's; `run` has the probes
+    controlled_by: str | None = None  # a run of more prompts, which is the control variate
     # Run -> file -> its lines when the cell was concluded. Files only grow, so fewer is damage.
     evidence: dict[str, dict[str, int]] = field(default_factory=dict)
     selection: Selection | None = None

@@ -117,3 +117,12 @@ class Slice:
     drafted: list[int] = field(default_factory=list)  # for each round
     round_ms: list[float] = field(default_factory=list)
     generated: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """The rounds that an n-gram drafter would make of the baseline's reply."""
+
+    prompt: str
+    drafted: list[int]
+    accepted: list[int]

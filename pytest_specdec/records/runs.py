@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_specdec.records.audits import Audit, Calibration
 from pytest_specdec.records.findings import Finding
-from pytest_specdec.records.replies import Failure, Record, Slice
+from pytest_specdec.records.replies import Failure, Record, Slice, Trace
 
 DEFAULT_ENGINE = "llamacpp"
 
@@ -80,6 +80,7 @@ class Run:
     calibrations: list[Calibration] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     slices: list[Slice] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     damaged: dict[str, int] = field(default_factory=dict)  # file -> lines that can't be read
 
@@ -99,7 +100,7 @@ class Run:
         return timed + sum(probe.generated for probe in [*probes, *self.launches]) + sliced
 
 
-Line = Record | Failure | Audit | Calibration | Launch | Slice | Finding
+Line = Record | Failure | Audit | Calibration | Launch | Slice | Trace | Finding
 # The type of a line -> its file, and its list in a Run.
 LINE_FILES: dict[type, tuple[str, str]] = {
     Record: ("results.jsonl", "records"),
@@ -108,5 +109,6 @@ LINE_FILES: dict[type, tuple[str, str]] = {
     Calibration: ("calibrations.jsonl", "calibrations"),
     Launch: ("launches.jsonl", "launches"),
     Slice: ("slices.jsonl", "slices"),
+    Trace: ("traces.jsonl", "traces"),
     Finding: ("findings.jsonl", "findings"),
 }

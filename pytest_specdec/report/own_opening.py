@@ -8,6 +8,7 @@ from pytest_specdec.report.sentences import (
     MISMATCH_BELOW,
     break_even_words,
     case_sentence,
+    counted,
     lone_words,
     pays_word,
     round_cost,
@@ -62,6 +63,8 @@ def _headline(cell: CellResult) -> str:
             "Every reply fell into a loop, so no advice can be given. "
             f"On those, speculation {time_words(cell)}."
         )
+    if cell.alpha_pooled is None:
+        return f"Speculation drafted nothing in {counted(cell.n, 'request')}, so it saves no time."
     if cell.advised.conversations == 1:
         words = time_words(cell.advised).partition(", with no")[0]
         return f"In this one conversation, speculation {words}. An interval needs several."
@@ -90,16 +93,14 @@ def _time(cell: CellResult) -> str:
 
     total = cell.config.prompt_count if cell.config else 0
     of = f" of {total}" * (own.n < total)
-    threads = f" in {own.conversations} conversation{'s' * (own.conversations > 1)}" * (
-        own.conversations < own.n
-    )
+    threads = f" in {counted(own.conversations, 'conversation')}" * (own.conversations < own.n)
     cached = f", {cell.cached_share:.0%} of their tokens cached" if cell.cached_share else ""
     method = "slices" if cell.timing.method == "slices" else "whole replies"
     return (
         f"Decoding takes {less(own.decode_time_saved)}. Prefill "
         f"takes {less(own.prefill_time_saved)}, "
         f"and is {own.prefill_share or 0:.0%} of the time. "
-        f"From {own.n}{of} requests{threads}{cached}, "
+        f"From {own.n}{of} request{'s' * (max(own.n, total) > 1)}{threads}{cached}, "
         f"timed in {method}."
     )
 
@@ -152,6 +153,8 @@ def _one_change(cell: CellResult) -> str:
         return better
     if cell.pays == "fail":
         return "Turn speculation off, or let `specdec tune` look for a drafter that pays."
+    if own.alpha_pooled and (own.wall_speedup or 1) < 1 / _WORTH_TRYING:
+        return "It looks slower. To be sure, give more conversations or a longer --budget."
     return suggested[0] if suggested else "Nothing stands out. `specdec tune` tries other settings."
 
 

@@ -16,6 +16,10 @@ MISMATCH_BELOW = 0.05  # alpha
 WORST_CASE = "worst-case.json"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def time_words(figures: Figures) -> str:
     saved, interval = figures.time_saved or 0, figures.time_saved_ci
     if interval is None:
@@ -57,6 +61,8 @@ def pays_sentence(cell: CellResult) -> str:
 def pays_word(figures: Figures) -> str:
     if not figures.n:
         return "only loops"
+    if figures.wall_speedup_ci is None:
+        return "no interval"
     return {"pass": "pays", "fail": "slower", "inconclusive": "unclear"}[
         against(figures.wall_speedup_ci, 1)
     ]
@@ -64,7 +70,7 @@ def pays_word(figures: Figures) -> str:
 
 def lone_words(cell: CellResult) -> str:
     if cell.alpha_pooled is None:
-        return f"drafted nothing in {cell.n} requests, at {cell.tok_per_s:.1f} tok/s"
+        return f"drafted nothing in {counted(cell.n, 'request')}, at {cell.tok_per_s:.1f} tok/s"
     return (
         f"has {cell.alpha_pooled:.0%} of its drafted tokens accepted, and yields "
         f"{cell.tokens_per_round:.2f} tokens a round, at {cell.tok_per_s:.1f} tok/s"

@@ -19,7 +19,8 @@ def warnings_for(cells: list[CellResult]) -> list[str]:
     for cell in (cell for cell in ran if cell.timing.disagreement):
         found.append(
             f"{cell.id}'s whole replies ran {cell.timing.disagreement:+.0%} from what its slices "
-            "predict, so their times are used. Look for a stall, heat or a leak: `-m health`."
+            "predict, so their times are used. A hybrid model's rollbacks do that. On another "
+            "model, look for heat or a leak with `-m health`."
         )
     configs = [cell.config for cell in ran if cell.config]
     if len({(config.build_id, repr(config.hardware)) for config in configs}) > 1:

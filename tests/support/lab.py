@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import gguf
@@ -16,16 +17,21 @@ import statsmodels.regression.linear_model  # noqa: F401  (once, and not in ever
 from click.testing import CliRunner
 
 from pytest_specdec.cli import main
+from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.jobs.job import open_job
 from pytest_specdec.jobs.options import Options
 from pytest_specdec.jobs.publish import conclude_run
 from pytest_specdec.jobs.session import Session
+from pytest_specdec.machine.process import ServerProcess
 from pytest_specdec.suite import cells_of, load_suite
 
 ROOT = Path(__file__).parents[2]
+SAMPLES = ROOT / "tests" / "data" / "samples"
 DRAFTER = '[[target.drafter]]\nname = "small"\nmodel = "draft.gguf"\n'
 NGRAM = '[[target.drafter]]\nname = "ngram"\nkind = "ngram-simple"\n'
 CELL, SOLO = "t-small-k3", "t-solo"
+PLAIN = ["build/llama-server", "-m", "target.gguf"]
+DRAFTING = [*PLAIN, "-md", "draft.gguf", "--spec-type", "draft-simple"]
 
 
 def write_gguf(path, architecture="llama", vocabulary=300, tensors=("weight",), **numbers):
@@ -66,6 +72,17 @@ def wait_for(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
+
+
+@contextmanager
+def serving(*command):
+    """A server that the user started. Gives its URL."""
+    process = ServerProcess([*map(str, command), "--host", "127.0.0.1"])
+    try:
+        process.wait_until(Client(process.port).is_healthy, 120)
+        yield f"http://127.0.0.1:{process.port}"
+    finally:
+        process.stop()
 
 
 def is_running(pid):
@@ -150,6 +167,24 @@ class Lab:
                 session.result(cell)
             _, self.printed = conclude_run(suite, options)
         return self.cells()
+
+    def check(self, *arguments, command="check"):
+        """The exit status, and the output on one line."""
+        given = ["--prompts", "prompts.jsonl"] * ("--prompts" not in arguments)
+        given += ["--max-tokens", 48] * ("--max-tokens" not in arguments)
+        status, self.printed = self.specdec(command, "--out", self.out, *given, *arguments)
+        return status, flat(self.printed)
+
+    def own(self):
+        """The cell of the user's own setting."""
+        return next(cell for name, cell in self.cells().items() if name.endswith("-own"))
+
+    def kinds(self):
+        return [finding["kind"] for finding in self.own()["findings"]]
+
+    def everything_stored(self):
+        files = (path for path in self.out.rglob("*") if path.is_file())
+        return "".join(path.read_text(errors="replace") for path in files)
 
     def gate(self, against, **options):
         self.run("regression", against=str(against), **options)

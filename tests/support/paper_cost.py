@@ -22,6 +22,7 @@ from tests.support.truth import LAUNCH_SD, sample_of
 
 TRACES = Path(__file__).parents[1] / "data" / "traces.jsonl"
 WARM_UP = 8
+UNLIKE = 0.1  # of the prompts, which leaves two drafters correlated at about 0.8
 
 
 def _reply(length, stop, rounds):
@@ -94,6 +95,9 @@ class Simulated:
             rows,
         )
 
+    def traced_counts(self):
+        return None
+
     def counts_at(self, k):
         sample = self.sample()
         return replace(sample, rounds=np.array([self._drawn[row][3][k] for row in sample.prompt]))
@@ -131,10 +135,20 @@ def paper_trial(rng, precision, prompt_sd):
         fixed["warm-ups"] += (len(cells) + 1) * 10 * WARM_UP
         strata = np.unique(order, return_inverse=True)[1]
         # Curves are read from the final runs.
-        measured = [Simulated(c, drawn, strata) for c in cells if c.campaign != "curves"]
+        own = {c.drafter: _unlike(rng, drawn, by_benchmark) for c in cells}
+        measured = [Simulated(c, own[c.drafter], strata) for c in cells if c.campaign != "curves"]
         if measured:
             outcomes += _run_group(rng, measured, lengths, precision, prompt_sd, spent)
     return fixed, spent, outcomes
+
+
+def _unlike(rng, drawn, by_benchmark):
+    """Each drafter finds some prompts easier or harder than the others do."""
+    others = rng.integers(8, size=len(drawn))
+    swapped = rng.random(len(drawn)) < UNLIKE
+    return [
+        by_benchmark[t[0]][i] if s else t for t, i, s in zip(drawn, others, swapped, strict=True)
+    ]
 
 
 def _run_group(rng, cells, lengths, precision, prompt_sd, spent):
@@ -166,6 +180,8 @@ def _run_group(rng, cells, lengths, precision, prompt_sd, spent):
         spent["audits"] += _audit_tokens(lengths[sample.prompt])
         if replayed:
             sample = replay.predict(sources[cell].counts_at(cell.k), sample).sample
+        else:
+            sample = stopping.sample_of(cell)
         ratio, noise = speedup(sample, len(lengths))
         outcomes.append((abs(math.log(ratio / cell.truth)) <= noise.half_width(), replayed))
     spent["audits"] += _calibration_tokens(len(lengths))

@@ -8,7 +8,8 @@ import re
 import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from operator import eq
 from pathlib import Path
 
 END_OF_TEXT, REPLY_STARTS, BYTE_OFFSET = 2, 1, 3
@@ -72,18 +73,24 @@ def play_rounds(seed, length, k, agreement, spread):
 
 def stream_body(tokens, pieces, rounds, final):
     """As b9222 and later stream: a chunk for each token, with the running counters."""
-    counters, drafted, accepted = [(0, 0)], 0, 0
-    for size, kept in rounds:
+    counters, drafted, accepted = [(0, 0, 0.001)], 0, 0
+    for done, (size, kept) in enumerate(rounds, 1):
         drafted, accepted = drafted + size, accepted + kept
-        counters += [(drafted, accepted)] * (kept + 1)
+        clock = 0.001 + final["timings"]["predicted_ms"] * done / len(rounds)
+        counters += [(drafted, accepted, clock)] * (kept + 1)
     lines = [
         f'data: {{"content":{json.dumps(piece)},"tokens":[{token}],"stop":false,"timings":'
-        f'{{"predicted_n":{n},"draft_n":{drafted},"draft_n_accepted":{accepted}}}}}'
-        for n, (token, piece, (drafted, accepted)) in enumerate(
+        f'{{"predicted_n":{n},"predicted_ms":{clock},'
+        f'"draft_n":{drafted},"draft_n_accepted":{accepted}}}}}'
+        for n, (token, piece, (drafted, accepted, clock)) in enumerate(
             zip(tokens, pieces, counters, strict=False), 1
         )
     ]
     return "\n\n".join([*lines, f"data: {json.dumps(final | {'tokens': [], 'content': ''})}", ""])
+
+
+def is_slice(request):
+    return request["n_predict"] == 1 or (request["cache_prompt"] and request["n_predict"] < 19)
 
 
 def text_of(tokens):
@@ -99,11 +106,15 @@ class Model:
             return [default, *values][-1]
 
         self.build, self.folder = build, folder
-        self.kind = given("--spec-type", build.get("always_drafts"))
+        told = os.environ.get("LLAMA_ARG_SPEC_TYPE")
+        self.kind = given("--spec-type", told or build.get("always_drafts"))
         k = given("--spec-draft-n-max") or given("--spec-ngram-simple-size-m")
         self.k = int(k or build.get("default_k", 3)) if self.kind else 0
         p_min = float(given("--spec-draft-p-min", build.get("default_p", 0)))
-        self.ctx = int(given("-c")) // int(given("-np"))
+        self.ctx = int(given("-c", 4096)) // int(given("-np", 1))
+        self.ctx -= build.get("drafter_takes_ctx", 0) * bool(self.kind)
+        self.temperature, self.file = float(given("--temp", 0)), given("-m")
+        self.cached, self.past, self.leaked = [], [], []
         names = [Path(given(flag, "")).name for flag in ("-m", "-md")]
         key = "|".join([*names, str(self.k), f"{p_min:g}", str(self.ctx)])
         self.truth = DEFAULTS | build | build.get("cells", {}).get(key, {})
@@ -122,19 +133,29 @@ class Model:
             with (self.folder / "journal.jsonl").open("a") as file:
                 file.write(json.dumps({"pid": os.getpid(), "time": time.time(), **facts}) + "\n")
 
-    def generate(self, prompt, count, asked):
+    def after_a_fault_of_state(self):
+        """Whether this server has seen every one of the stresses that its fault needs."""
+        needed = self.truth.get("spoiled_by") if self.kind or self.truth.get("spoils_all") else None
+        return bool(needed) and all(any(past.get(key) for past in self.past) for key in needed)
+
+    def generate(self, prompt, count, asked, seed=None):
         so_far = prompt[::-1].index(REPLY_STARTS) if REPLY_STARTS in prompt else 0
         chosen = self.kind and self.truth.get("faulty_prompt", "") in asked
         swaps = self.truth.get("swaps", {}) if chosen else {}
         swaps = swaps if self.kind else self.truth.get("baseline_swaps", {})
+        if self.after_a_fault_of_state() and count > 8:
+            swaps = {str(so_far + 5): WRONG}
         end = self.truth.get("ends_at", 10**9)
         runs_on = chosen and self.truth.get("runs_on")
         state, tokens = state_of(prompt), []
         for position in range(so_far, so_far + count):
-            token = best_token(state) + swaps.get(str(position), 0)
+            drawn = seed is not None and random.Random(seed + position).random() < 0.4
+            token = best_token(state) + swaps.get(str(position), NEAR_TIE * drawn)
             tokens.append(END_OF_TEXT if position == end else token)
             if position == end and not runs_on:
                 return tokens, "eos"
+            if self.truth.get("loops_on", "\0") in asked:
+                tokens[-1] = 70 + position % 3
             state = advance(state, tokens[-1])
         return tokens, "limit"
 
@@ -156,13 +177,20 @@ class Model:
         asked, started = text_of(prompt), time.time()
         if refusal := self.misbehave(request, asked):
             return refusal
-        tokens, stop = self.generate(prompt, max(1, request["n_predict"]), asked)
-        if request.get("temperature"):
-            tokens = [random.randrange(36, 125) for _ in tokens]
+        settings = {"temperature": request.get("temperature", self.temperature), "min_p": 0.2}
+        seed = request.get("seed", 0) if settings["temperature"] else None
+        tokens, stop = self.generate(prompt, max(1, request["n_predict"]), asked, seed)
+        same = takewhile(bool, map(eq, self.cached, prompt[:-1]))
+        kept = sum(same) * request["cache_prompt"]
+        collapsed = truth.get("collapses") and len(self.past) > 1
+        self.cached = prompt + tokens
+        self.past.append(request)
+        self.leaked.append(b"x" * (truth.get("leaks_mib", 0) * bool(self.kind) << 20))
         if truth.get("sentinel_on", "\0") in asked:
             tokens = tokens[:1]
         k = 0 if truth.get("no_drafts") else self.k
-        rounds = play_rounds(state_of(prompt), len(tokens), k, truth["agreement"], truth["spread"])
+        agreement = -1 if collapsed else truth["agreement"]
+        rounds = play_rounds(state_of(prompt), len(tokens), k, agreement, truth["spread"])
         if self.kind and truth.get("plain_pass_between"):
             rounds = [(k, 1), (0, 0)] * (len(tokens) // 3) + [(0, 0)] * 2 if k < 4 else rounds
         fast = truth.get("fast_on", "\0") in asked and self.kind
@@ -171,21 +199,26 @@ class Model:
             if k
             else truth["token_ms"]
         )
+        each *= 1 if is_slice(request) or not self.kind else truth.get("long_replies_cost", 1)
         noise = self.luck * random.gauss(1, truth.get("noise_sd", 0))
         timings = {
-            "prompt_n": len(prompt),
-            "prompt_ms": 10 + truth["prefill_ms"] * len(prompt),
+            "cache_n": kept,
+            "prompt_n": len(prompt) - kept,
+            "prompt_ms": 10 + truth["prefill_ms"] * (len(prompt) - kept),
             "predicted_n": len(tokens),
             "predicted_ms": len(rounds) * each * noise,
             "draft_n": sum(size for size, _ in rounds),
             "draft_n_accepted": sum(kept for _, kept in rounds),
         }
         answer = {"stop": True, "stop_type": stop, "timings": timings, "tokens": tokens}
+        answer |= {"content": text_of(tokens), "generation_settings": settings}
         if request.get("n_probs"):
             answer["completion_probabilities"] = self.probabilities(prompt, tokens)
         if not request.get("stream"):
             return 200, answer
-        self.note(event="timed", asked=asked, k=self.k, started=started)
+        self.note(
+            event="slice" if is_slice(request) else "timed", asked=asked, k=self.k, started=started
+        )
         return 200, stream_body(
             tokens, [chr(max(32, t - BYTE_OFFSET)) for t in tokens], rounds, answer
         )
@@ -213,10 +246,28 @@ class Model:
             time.sleep(3600)
         return 500, {"error": {"message": "it went wrong"}}
 
+    def chat(self, request):
+        self.note(event="chat", request=request, k=self.k)
+        text = self.answer("/apply-template", request)[1]["prompt"]
+        ids = self.answer("/tokenize", {"content": text})[1]["tokens"]
+        own = {"prompt": ids, "n_predict": request["max_tokens"]}
+        status, answer = self.complete({"cache_prompt": True} | request | own)
+        return status, {"__verbose": answer} if status == 200 else answer
+
     def answer(self, path, request):
+        if path == "/health":
+            return 200, {}
+        if request is None:
+            return 200, {
+                "model_path": self.file,
+                "default_generation_settings": {"n_ctx": self.ctx},
+            }
+        if path == "/v1/chat/completions":
+            return self.chat(request)
         if path == "/apply-template":
-            chat = "".join(f"{m['role']}: {m['content']}\n" for m in request["messages"])
-            return 200, {"prompt": chat + "\x01"}
+            chat = "".join(f"{m['role']}: {m.get('content')}\n" for m in request["messages"])
+            tools = "" if self.truth.get("ignores_tools") else request.get("tools", "")
+            return 200, {"prompt": f"{tools}{chat}\x01"}
         if path == "/tokenize":
             data = request["content"].encode()
             return 200, {"tokens": [b if b == REPLY_STARTS else b + BYTE_OFFSET for b in data]}
@@ -272,4 +323,4 @@ def main(build):
     if build.get("wont_start_with", "\0") in " ".join(arguments):
         sys.exit(build.get("last_words", "error loading model: tensor 'blk.0' is missing"))
     port = int(arguments[arguments.index("--port") + 1])
-    return serve(port, lambda path, body: model.answer(path, body) if body else (200, {}))
+    return serve(port, model.answer)

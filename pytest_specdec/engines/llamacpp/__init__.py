@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_specdec.engines.llamacpp.arguments import meaning_of
-from pytest_specdec.engines.llamacpp.ngrams import ngram_replay
 from pytest_specdec.engines.llamacpp.repeat import (
     greedy_request,
     how_to_repeat,
@@ -28,7 +27,6 @@ __all__ = [
     "how_to_repeat",
     "kind_of_model",
     "meaning_of",
-    "ngram_replay",
     "open_engine",
     "script_of",
     "without_pins",

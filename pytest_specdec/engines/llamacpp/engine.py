@@ -19,6 +19,7 @@ from pytest_specdec.engines.llamacpp.drafting import draft_limit, why_unsupporte
 from pytest_specdec.engines.llamacpp.endpoint import Recipe
 from pytest_specdec.engines.llamacpp.locate import default_build, find_build, find_quantizer
 from pytest_specdec.engines.llamacpp.memory import memory_needed
+from pytest_specdec.engines.llamacpp.ngrams import replay_of
 from pytest_specdec.engines.llamacpp.own.remote import remote_launcher
 from pytest_specdec.engines.llamacpp.own.server import OwnServer
 from pytest_specdec.engines.llamacpp.secrets import Secrets
@@ -140,6 +141,7 @@ class LlamaCpp:
             draft=weights[1] if weights[1:] else Weights(),
             kind=recipe.kind,
             k_limit=recipe.k_limit,
+            replay=replay_of(whole, spec.kind) if spec else None,
             overrides=settings.overrides(cell, Arguments(extra, build.help)),
             notes=[
                 *settings.without_effect(cell, build.help),

@@ -1,12 +1,30 @@
 """What ngram-simple would draft, worked out from the tokens alone."""
 
+from collections.abc import Callable
+from functools import partial
 
-def ngram_replay(
-    kind: str, lookup: int, k: int, prompt: list[int], reply: list[int], limit: int
-) -> tuple[list[int], list[int]] | None:
-    """It finds the latest earlier place of the last `lookup` tokens, and proposes what followed."""
-    if kind != "ngram-simple":
+from pytest_specdec.engines.llamacpp.arguments import Arguments
+from pytest_specdec.engines.llamacpp.drafting import draft_limit, lookup_flags
+from pytest_specdec.suite.kinds import Kind
+
+_Rounds = tuple[list[int], list[int]]
+
+
+def replay_of(
+    given: Arguments, kind: Kind
+) -> Callable[[list[int], list[int], int], _Rounds] | None:
+    """None for any other kind."""
+    if kind.name != "ngram-simple":
         return None
+    values = (
+        given.value(flag) or given.help.default(flag) for flag in lookup_flags(given.help, kind)
+    )
+    lookup, k = next((int(v) for v in values if v and v.isdigit()), 0), draft_limit(given, kind)
+    return partial(simple_rounds, lookup, k) if lookup and k else None
+
+
+def simple_rounds(lookup: int, k: int, prompt: list[int], reply: list[int], limit: int) -> _Rounds:
+    """It finds the latest earlier place of the last `lookup` tokens, and proposes what followed."""
     tokens, latest, indexed = prompt + reply, dict[tuple[int, ...], int](), 1
     drafted, accepted, last = [], [], len(prompt)  # `last` is the token that was just sampled
     while last < len(tokens) - 1:

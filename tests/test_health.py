@@ -1,0 +1,49 @@
+"""The health campaign, on faults of state that the stand-in is given."""
+
+import pytest
+
+from tests.support.lab import CELL, DRAFTER, DRAFTING
+
+WORDS = ["--health", "--", *DRAFTING, "-c", "512"]
+
+
+def test_a_sound_server_has_no_finding(lab):
+    assert lab.pytest("-m", "health")[0] == 0
+    assert lab.cells()[CELL]["findings"] == []
+
+
+def test_a_fault_that_takes_two_stresses_is_cut_down_to_those_two(lab):
+    lab.build(spoiled_by=["grammar", "stop"])
+    status, output = lab.check(*WORDS)
+    assert (status, lab.kinds()) == (1, ["history"])
+    script = next(lab.out.rglob("history.sh")).read_text()
+    assert ("grammar" in script, '"stop"' in script, script.count("n_predict") <= 4) == (
+        True,
+        True,
+        True,
+    )
+    assert "history.sh" in output
+
+
+def test_a_fault_that_the_baseline_shares_is_not_blamed_on_speculation(lab):
+    lab.build(spoiled_by=["grammar"], spoils_all=True)
+    assert (lab.check(*WORDS)[0], lab.kinds()) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("truth", "kind"),
+    [({"collapses": True}, "acceptance-collapse"), ({"leaks_mib": 2}, "memory-growth")],
+)
+def test_a_fault_of_state_is_named(lab, truth, kind):
+    lab.build(agreement=0.9, spread=0, **truth)
+    assert (lab.check(*WORDS)[0], lab.kinds()) == (1, [kind])
+
+
+def test_the_gate_reports_a_finding_that_only_the_new_build_has(lab):
+    lab.suite(DRAFTER, "[gate]\nhealth = true\nlaunches = 2", decoding="max_tokens = 32\nctx = 512")
+    cell = lab.gate("build", server=lab.build("leaky", leaks_mib=1))[CELL]
+    assert (cell["verdict"], [f["kind"] for f in cell["findings"]]) == (
+        "regressed",
+        ["memory-growth"],
+    )
+    assert cell["old_alpha"] == cell["new_alpha"] > 0

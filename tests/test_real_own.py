@@ -1,0 +1,184 @@
+"""The user's own server, for real: every source, the recorder, health and tune."""
+
+import json
+import shlex
+import subprocess
+from itertools import pairwise
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from pytest_specdec.engine import Request
+from pytest_specdec.engines.llamacpp.client import Client
+from pytest_specdec.engines.llamacpp.locate import find_build
+from tests.support.lab import SAMPLES, flat, serving
+from tests.support.real import RECENT, needs_recent
+from tests.test_recorder import recording
+
+pytestmark = pytest.mark.real
+PLAIN = ["-m", "hybrid-mtp.gguf", "-c", "2048", "-t", "1"]
+MTP = [*PLAIN, "--spec-type", "draft-mtp", "--spec-draft-n-max", "2"]
+QUICK = ["--max-tokens", 24, "--budget", "6s"]
+KEY = "sk-very-secret"
+
+
+@pytest.fixture
+def program(tiny, server, monkeypatch):
+    binary = find_build(server, tiny.folder).binary
+    monkeypatch.setenv("PATH", str(binary.parent), prepend=":")
+    tiny.prompts(4)
+    yield binary
+    assert not [p for p in psutil.Process().children(recursive=True) if p.name() == "llama-server"]
+
+
+def assert_answered(lab, *arguments):
+    status, output = lab.check(*QUICK, *arguments)
+    cell = lab.own()
+    assert (status, cell["lossless"] in ("identical", "near-tie")) == (0, True), output
+    assert (cell["draft_n_accepted"] > 0, cell["time_saved"] is not None) == (True, True)
+
+
+@pytest.mark.parametrize("source", ["--preset presets.ini", "--llama-swap llama-swap.yaml"])
+def test_a_file_goes_from_nothing_to_an_answer(tiny, program, source):
+    flag, name = source.split()
+    assert_answered(tiny, flag, SAMPLES / name, "--model", "coder")
+
+
+def test_a_second_spec_type_in_a_preset_is_caught(tiny, program):
+    status, output = tiny.check(*QUICK, "--preset", SAMPLES / "presets.ini", "--model", "two-types")
+    assert (status, "so draft-mtp never runs" in output) == (1, True)
+
+
+def test_a_wrapper_script_with_a_key(tiny, program):
+    (script := tiny.folder / "serve.sh").write_text(
+        '#!/bin/sh\np=$1; shift\nllama-server --port "$p" "$@"\n'
+    )
+    script.chmod(0o755)
+    assert_answered(tiny, "--", "./serve.sh", "{port}", *MTP, "--api-key", KEY)
+    assert KEY not in tiny.everything_stored()
+
+
+def test_a_pair_of_urls_with_a_key(tiny, program):
+    with serving(program, *MTP, "--api-key", KEY) as url, serving(program, *PLAIN) as baseline:
+        assert "needs LLAMA_API_KEY" in tiny.check("--url", url)[1]
+        assert_answered(tiny, "--url", url, "--baseline-url", baseline, "--api-key", KEY)
+    assert KEY not in tiny.everything_stored()
+
+
+def test_a_split_model(tiny, program):
+    split = [
+        program.with_name("llama-gguf-split"),
+        "--split-max-tensors",
+        "40",
+        "hybrid-mtp.gguf",
+        "part",
+    ]
+    subprocess.run(split, check=True, capture_output=True)
+    assert_answered(tiny, "--", program, "-m", min(tiny.folder.glob("part-*")), *MTP[2:])
+
+
+def test_a_command_that_fails_shows_the_servers_last_words(tiny, program):
+    status, output = tiny.check("--", "llama-server", *MTP, "--no-such-flag")
+    assert (status, "invalid argument: --no-such-flag" in output) == (4, True)
+
+
+def test_a_drafter_that_is_loaded_and_never_used(tiny, program):
+    words = ["-m", "smol.gguf", "-md", "smol.gguf", "-c", "512"]
+    status, output = tiny.check("--max-tokens", 8, "--budget", "2s", "--", program, *words)
+    assert status == ("loaded and never used" in output) == (not tiny.own()["draft_n"])
+
+
+def test_a_recorded_conversation_is_checked_at_a_temperature_with_tools_and_the_cache(
+    tiny, program
+):
+    template = "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    plain = ["-m", "smol.gguf", "-c", "2048", "--jinja", "--chat-template", template]
+    rows = [json.loads(line) for line in (SAMPLES / "agent-log.jsonl").read_text().splitlines()]
+    with (
+        serving(program, *plain) as upstream,
+        recording(upstream, "traffic.jsonl") as url,
+        httpx.Client(trust_env=False, timeout=120) as http,
+    ):
+        chat = openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, http_client=http).chat.completions
+        for row in rows:
+            asked = {"messages": row["messages"], "tools": row["tools"], "temperature": 0.8}
+            assert list(chat.create(model="m", max_tokens=12, stream=True, **asked))
+    drafter = [
+        "--spec-type",
+        "ngram-simple",
+        "--spec-ngram-simple-size-n",
+        "1",
+        "--spec-ngram-simple-size-m",
+        "3",
+    ]
+    status, output = tiny.check(
+        "--prompts", "traffic.jsonl", "--budget", "2m", "--", program, *plain, *drafter
+    )
+    cell = tiny.own()
+    assert (status, cell["n"], cell["sampled"], cell["cached_share"] > 0.4) == (0, 3, True, True), (
+        output
+    )
+    assert cell["lossless"] in ("identical", "near-tie")
+    assert "ignores tools" not in output
+
+
+def test_the_command_that_tune_gives_back_speculates_as_it_says(tiny, program):
+    words = [*PLAIN, "--spec-type", "draft-mtp", "--spec-draft-n-max", "16", "--temp", "0"]
+    search = ["--k", "1,2", "--p-min", "0", "-k", "mtp-k", "--budget", "10s", "--max-tokens", 24]
+    assert tiny.check(*search, "--", "llama-server", *words, command="tune")[0] == 0
+    found = tiny.read("tune.json")["targets"][0]
+    pasted = shlex.split(found["command"])
+    k = int(dict(pairwise(pasted)).get("--spec-draft-n-max", 0))
+    assert (pasted[1:7], k != 16) == (PLAIN, found["outcome"] == "change")
+    with serving(*pasted) as url:
+        client = Client(int(url.rpartition(":")[2]))
+        reply = client.generate(Request(ids=client.encode("Once upon a time"), max_tokens=40))
+    assert max(reply.drafted) == k
+
+
+def test_health_finds_no_fault_in_mtp_but_its_log_probabilities(tiny, program):
+    status, output = tiny.check("--health", "--", program, *MTP, "-c", "512")
+    assert (status, tiny.kinds()) == (0, ["logprobs"]), output
+
+
+@needs_recent
+def test_health_finds_that_ngram_cache_stops_accepting(tiny):
+    words = ["-m", "smol.gguf", "-c", "512", "--spec-type", "ngram-cache"]
+    status, output = tiny.check("--health", "--budget", "30s", "--", RECENT, *words)
+    assert (status, "acceptance-collapse" in tiny.kinds()) == (1, True), output
+
+
+def test_headroom_needs_no_drafter(tiny, program, monkeypatch):
+    monkeypatch.setattr("pytest_specdec.jobs.headroom._SECONDS", 2)
+    status, output = tiny.specdec(
+        "doctor", "--headroom", "--", program, "-m", "smol.gguf", "-c", "512"
+    )
+    assert (status, "always right would decode" in flat(output), "α needed" in output) == (
+        0,
+        True,
+        True,
+    )
+
+
+def test_an_ngram_grid_is_replayed_from_the_baseline_as_the_server_counts_it(tiny, server):
+    words = ["red", "blue", "green", "black", "white", "pink"]
+    texts = [f"{a}, {b}, cat, " * (n % 3 + 1) + a for n, a in enumerate(words) for b in words[:3]]
+    tiny.prompts(0, *({"prompt": text} for text in texts))
+    drafter = '[[target.drafter]]\nname = "n"\nkind = "ngram-simple"\nk = 4\nlookup = 2'
+    tiny.suite(
+        drafter,
+        '[measure]\ntiming = "replies"',
+        'model = "smol.gguf"\nraw = true',
+        "max_tokens = 12\nctx = 256",
+    )
+    early, full = (tiny.run(server=server, precision=p)["t-n-k4"] for p in (0.9, None))
+    assert (early["predicted"], early["probes"] < 9, early["n"], full["predicted"]) == (
+        True,
+        True,
+        18,
+        False,
+    )
+    for key in ("draft_n", "draft_n_accepted"):
+        assert early[key] == pytest.approx(full[key], rel=0.05)

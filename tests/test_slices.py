@@ -1,0 +1,62 @@
+"""Timing in slices, replayed n-gram drafters and control variates, from known truth."""
+
+import pytest
+
+from pytest_specdec.engines.llamacpp.ngrams import simple_rounds
+from tests.support.lab import CELL, DRAFTER, DRAFTING, SOLO
+
+
+def test_the_gate_sees_rounds_that_are_4_percent_slower_in_slices(lab):
+    lab.suite(tables="[gate]\ntolerance = 0.02")
+    cells = lab.gate(
+        lab.build(noise_sd=0.01), server=lab.build("new", noise_sd=0.01, round_ms=31.2)
+    )
+    assert [cells[CELL][key] for key in ("verdict", "cause", "timing")] == [
+        "regressed",
+        "round-cost",
+        "slices",
+    ]
+    assert cells[CELL]["round_time_change"] == pytest.approx(0.04, abs=0.01)
+    assert cells[SOLO]["verdict"] == "unchanged"
+
+
+def test_whole_replies_overrule_slices_that_miss_a_slowdown(lab):
+    cell = lab.gate("build", server=lab.build("new", long_replies_cost=1.3))[CELL]
+    assert (cell["verdict"], cell["timing"]) == ("regressed", "replies")
+    assert cell["disagreement"] == pytest.approx(1 / 1.3 - 1, abs=0.01)
+    lab.build(long_replies_cost=1.3)
+    assert "from what its slices predict" in lab.check("--", *DRAFTING)[1]
+    assert lab.own()["round_ms"] == pytest.approx(39, rel=0.01)
+
+
+@pytest.mark.parametrize("setting", ['servers = "swap"', 'timing = "replies"'])
+def test_without_slices_the_gate_says_that_it_used_whole_replies(lab, setting):
+    lab.suite(tables=f"[measure]\n{setting}")
+    assert (lab.gate("build")[CELL]["timing"], lab.journal("slice")) == ("replies", [])
+
+
+def test_the_fixed_protocol_takes_slices_only_when_asked(lab):
+    assert (lab.run()[CELL]["timing"]["method"], lab.journal("slice")) == ("replies", [])
+    lab.suite(tables='[measure]\ntiming = "slices"')
+    cell = lab.run(fresh=True)[CELL]
+    assert (cell["timing"]["method"], cell["round_ms"]) == ("slices", pytest.approx(30, rel=0.01))
+
+
+def test_a_lookup_drafts_what_followed_the_same_tokens_before():
+    prompt = [0, 1, 2, 3, 4, 5, 6, 9, 9, 1]
+    assert simple_rounds(2, 3, prompt, [2, 3, 4, 7, 8], 100) == ([3, 0], [2, 0])
+
+
+def test_cells_borrow_from_an_anchor_and_still_cover_the_full_run(lab):
+    lab.build(spread=0.25, journal=False)
+    lab.prompts(300)
+    lab.suite(
+        DRAFTER + "k = [3, 4, 5]\np_min = 0.1",
+        '[measure]\ntiming = "replies"',
+        decoding="max_tokens = 96",
+    )
+    _, first, anchor, last = lab.run(precision=0.04).values()
+    assert max(first["n"], last["n"]) < 0.7 * anchor["n"]
+    for early, full in zip((first, anchor, last), list(lab.run().values())[1:], strict=True):
+        low, high = early["speedup_ci"]
+        assert low < full["speedup"] < high < 1.09 * low
