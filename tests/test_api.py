@@ -58,7 +58,7 @@ def test_a_folder_of_failed_cells_gives_empty_frames(lab):
 def test_a_missing_foreign_or_later_folder_is_a_clear_error(lab, folder, message):
     lab.run()
     shutil.copytree(lab.out, "sound")
-    entry = next((lab.out / "cells").iterdir())
+    entry = next((lab.out / "cells").glob("*.json"))
     entry.write_text(json.dumps(json.loads(entry.read_text()) | {"format": 99}))
     with pytest.raises(pytest_specdec.SpecdecError, match=message):
         pytest_specdec.load(folder)
@@ -79,7 +79,7 @@ def test_compare_gives_an_interval_only_for_what_is_fair(lab):
     pytest_specdec.run(out="first")
     lab.build(round_ms=36.0, prefill_ms=0.0)
     rows, output = compare(lab)
-    assert ("Differs in build" in output, "machine:" in output) == (True, False)
+    assert ("Differs build:" in output, "machine:" in output) == (True, False)
     assert [row["differs"] for row in rows.values()] == [None, False, True]
     assert rows["wall speedup"]["change"] == pytest.approx(30 / 36 - 1, abs=0.03)
     lab.build(agreement=0.5, devices=["CUDA0: Card (9000 MiB, 9000 MiB free)"])

@@ -92,6 +92,9 @@ def test_no_damage_improves_a_verdict(lab, make):
 
     for path in files:
         check(path, "delete", 0)
+    for path in files[:1]:
+        for line in range(lines := path.read_text().count("\n")):
+            check(path, "delete a line", (line + 0.5) / lines)
 
     @settings(suppress_health_check=list(HealthCheck))
     @given(

@@ -55,7 +55,7 @@ def test_a_finished_run_is_reused_and_fresh_keeps_the_old_one(lab):
         first["speedup"],
         2,
     )
-    assert f"Reused from {first['date'][:10]}" in " ".join(lab.printed.split())
+    assert f"reused from {first['date'][:10]}" in " ".join(lab.printed.split())
     fresh = lab.run(fresh=True)[CELL]
     assert (fresh["reused"], fresh["n"], len(lab.journal("timed"))) == (False, 12, 48)
     assert (lab.out / "runs" / first["run"] / "results.jsonl").read_text().count("\n") == 12
@@ -159,7 +159,7 @@ def test_a_full_temporary_folder_is_one_message(lab, monkeypatch):
 
 def test_a_newer_format_is_refused(lab):
     lab.run()
-    entry = next((lab.out / "cells").iterdir())
+    entry = next((lab.out / "cells").glob("*.json"))
     entry.write_text(json.dumps(json.loads(entry.read_text()) | {"format": 2}))
     with pytest.raises(StoreError, match="Upgrade"):
         lab.run()

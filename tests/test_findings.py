@@ -22,7 +22,7 @@ def test_a_request_that_fails_only_with_speculation_fails_the_test(lab):
         *(p.read_text() for p in (*pages, lab.folder / "junit.xml")),
     ]
     assert all("failed with speculation and worked without it" in flat(text) for text in told)
-    assert "no drafter (every drafter had a fault)" in pages[1].read_text()
+    assert all(text in told[2] for text in ("No drafter can be recommended", "%], at fault"))
     lab.faults()
     assert lab.pytest()[0] == 0
 
@@ -113,7 +113,7 @@ def test_one_fast_prompt_doesnt_make_a_drafter_pay(lab):
     lab.prompts(6)
     cell = lab.run()[CELL]
     assert (cell["speedup"] > 1.4, cell["wall_speedup"] < 1.05) == (True, True)
-    assert f"{CELL} shows no clear gain" in lab.printed
+    assert "No drafter clearly pays" in lab.printed
     assert "all: no drafter" in (lab.out / "report.md").read_text()
 
 

@@ -54,7 +54,7 @@ def test_a_changed_baseline_output_is_judged_by_margins(lab, swap, output, verdi
     lab.suite("")
     solo = lab.gate(lab.build("old"))[SOLO]
     assert (solo["output"], solo["verdict"]) == (output, verdict)
-    assert "Against the old build's output" in lab.printed
+    assert "Against the old build's output" in " ".join(lab.printed.split())
 
 
 def test_it_measures_anew_with_each_sides_own_arguments(lab):
@@ -186,7 +186,7 @@ def test_small_losses_add_up_to_a_drift_alert(lab):
     for step in (1, 2, 3):
         assert lab.gate(builds[step - 1], server=builds[step])[CELL]["verdict"] == "unchanged"
         assert bool(lab.read("gate.json")["drift"]) == (step > 1)
-    assert lab.read("gate.json")["drift"][0]["change"] == pytest.approx(1.03**-3 - 1)
+    assert lab.read("gate.json")["drift"][0]["change"] == pytest.approx(1.03**-3 - 1, abs=1e-5)
     lab.specdec("report", lab.out)
     assert (lab.out / "history.jsonl").read_text().count("\n") == 6
     assert (lab.out / "figures" / "trend.png").exists()

@@ -27,7 +27,8 @@ def test_a_fault_that_takes_two_stresses_is_cut_down_to_those_two(lab):
 
 def test_a_fault_that_the_baseline_shares_is_not_blamed_on_speculation(lab):
     lab.build(spoiled_by=["grammar"], spoils_all=True)
-    assert (lab.check(*WORDS)[0], lab.kinds()) == (0, [])
+    assert (lab.check("--budget", "4s", *WORDS)[0], lab.kinds()) == (0, [])
+    assert sum("-md" not in start["arguments"] for start in lab.journal("start")) > 2
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,10 @@ def test_the_main_job(lab):
     assert "speedup" in {
         p.get("name") for p in ElementTree.parse(lab.folder / "junit.xml").iter("property")
     }
-    ours = output.partition("= specdec =")[2].partition("Report:")[0]
+    ours = output.partition("= specdec =")[2].partition("\nReport")[0]
     assert f"{CELL} pays" in ours
-    assert max(map(len, ours.splitlines())) <= 100
+    assert max(len(line) for line in ours.splitlines() if " -m " not in line) <= 80
+    assert len(ours.splitlines()) <= 24
     lab.build(round_ms=40.0)
     assert lab.pytest("--benchmark-compare", "--benchmark-compare-fail=mean:5%")[0] != 0
 
@@ -80,15 +81,10 @@ def test_a_lossy_cell_fails_with_its_worst_case(lab):
     assert lab.read(f"runs/{lab.cells()[CELL]['run']}/worst-case.json")["prompt"][-1] == 1
 
 
-def test_sampling_skips_losslessness_and_the_rest_works(lab):
+def test_sampled_replies_get_a_verdict(lab):
     lab.suite(decoding="max_tokens = 48\ntemperature = 0.8\nreasoning = true")
     status, output = lab.pytest("-rs")
-    assert (status, "token identity says nothing" in output, "3 passed, 1 skipped" in output) == (
-        0,
-        True,
-        True,
-    )
-    assert lab.cells()[CELL]["lossless"] == "unknown"
+    assert (status, "4 passed" in output, lab.cells()[CELL]["lossless"]) == (0, True, "identical")
     assert "--reasoning on" in " ".join(lab.journal("start")[0]["arguments"])
 
 

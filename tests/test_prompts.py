@@ -66,7 +66,7 @@ def test_spec_bench_rows_and_chat_logs(tmp_path):
         ("p.jsonl", LINES + '{"text": "x"}', "line 3: it needs a `prompt`"),
         ("p.jsonl", '{"prompt": 3}', "expected text"),
         ("p.jsonl", '{"prompt": "\\ud800"}', "line 1"),
-        ("p.csv", "question\nWhy?", "no header with a `prompt` column"),
+        ("p.csv", "ask\nWhy?", "no header with a `prompt` column"),
         ("p.csv", "id,prompt\na,Two, plus two", "line 2: more fields than columns"),
         ("p.csv", 'prompt\n"never closed\nnext', "Check its quotes"),
         ("p.txt", "Grüße".encode("cp1252"), "Save it as UTF-8"),

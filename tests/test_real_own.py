@@ -93,7 +93,8 @@ def test_a_drafter_that_is_loaded_and_never_used(tiny, program):
 def test_a_recorded_conversation_is_checked_at_a_temperature_with_tools_and_the_cache(
     tiny, program
 ):
-    template = "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+    turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    template = "{{ tools | tojson }}" + turns + "assistant:"
     plain = ["-m", "smol.gguf", "-c", "2048", "--jinja", "--chat-template", template]
     rows = [json.loads(line) for line in (SAMPLES / "agent-log.jsonl").read_text().splitlines()]
     with (

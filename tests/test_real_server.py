@@ -177,7 +177,7 @@ def test_sampling_and_a_second_turn(real, server):
     lab = real(decoding="temperature = 0.8\nreasoning = true")
     lab.prompts(0, {"turns": ["Name a fruit.", "Name another."]})
     cell = lab.run(server=server)[CELL]
-    assert (cell["n"], cell["lossless"], cell["speedup"] > 0) == (2, "unknown", True)
+    assert (cell["n"], cell["lossless"] in ("identical", "near-tie")) == (2, True)
 
 
 def test_replay_predicts_a_real_run(real, server):
@@ -282,5 +282,5 @@ def test_the_wheel_runs_in_an_empty_folder(tmp_path):
         "smol-Q8_0",
         f"--specdec-server={NEWEST}",
     )
-    assert "Break-even (final)" in output
+    assert "time saved" in output
     assert (empty / "reports" / "default" / "report.html").exists()

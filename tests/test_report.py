@@ -51,16 +51,11 @@ def test_the_page_opens_on_the_answer_and_needs_nothing_else(lab):
     lab.run()
     page = (lab.out / "report.html").read_text()
     headings = re.findall(r"<h2[^>]*>(.*?)</h2>", page)
-    assert headings == [
-        "Best drafter",
-        "Tables",
-        "Figures",
-        "Divergences",
-        "Exclusions",
-        "Provenance",
-    ]
+    assert headings[0].startswith("t-small-k2 pays: it saves")
+    assert headings[1:] == ["Why", "Details", "What the words mean"]
     answer = page.partition('id="tables"')[0]
-    assert "<td>all</td><td>t-small-k2</td>" in answer
+    assert "<table" not in answer
+    assert "<td>all</td><td>t-small-k2</td>" in page
     assert "--spec-draft-n-max 2" in answer
     assert all(
         link.startswith(("#", "data:")) for link in re.findall(r'(?:src|href)="([^"]*)"', page)
@@ -94,7 +89,7 @@ def test_users_text_stays_text(lab):
 def test_a_lossy_drafter_is_never_the_answer(lab):
     lab.build(swaps={"5": WRONG})
     lab.run()
-    assert "all: no drafter (every drafter was lossy)" in (lab.out / "report.md").read_text()
+    assert "No drafter can be recommended" in (lab.out / "report.md").read_text()
 
 
 def test_cells_that_left_the_suite_leave_the_report(lab):

@@ -36,10 +36,10 @@ def test_without_slices_the_gate_says_that_it_used_whole_replies(lab, setting):
 
 
 def test_the_fixed_protocol_takes_slices_only_when_asked(lab):
-    assert (lab.run()[CELL]["timing"]["method"], lab.journal("slice")) == ("replies", [])
+    assert (lab.run()[CELL]["timing"], lab.journal("slice")) == ("replies", [])
     lab.suite(tables='[measure]\ntiming = "slices"')
     cell = lab.run(fresh=True)[CELL]
-    assert (cell["timing"]["method"], cell["round_ms"]) == ("slices", pytest.approx(30, rel=0.01))
+    assert (cell["timing"], cell["round_ms"]) == ("slices", pytest.approx(30, rel=0.01))
 
 
 def test_a_lookup_drafts_what_followed_the_same_tokens_before():

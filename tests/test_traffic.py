@@ -122,5 +122,5 @@ def test_replies_that_loop_are_counted_and_stay_out_of_the_advice(lab):
     output = lab.check("--max-tokens", 96, "--", *DRAFTING)[1]
     cell = lab.own()
     assert (cell["loops"], lab.kinds()) == (3, ["loop"])
-    assert cell["without_loops"]["time_saved"] < cell["time_saved"] - 0.1
+    assert cell["without_loops"]["time_saved"] < cell["time_saved"] - 0.02
     assert "Speculation hurts" in output

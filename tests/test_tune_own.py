@@ -42,7 +42,8 @@ def test_a_faster_setting_that_is_lossy_is_never_offered(lab):
 
 
 def test_a_preset_gets_a_diff_and_stays_as_it_was(lab):
-    text = "[m]\nmodel = target.gguf\nmd = draft.gguf\nspec-type = draft-simple\nspec-draft-n-max = 1\n"
+    text = "[m]\nmodel = target.gguf\nmd = draft.gguf\n"
+    text += "spec-type = draft-simple\nspec-draft-n-max = 1\n"
     (lab.folder / "presets.ini").write_text(text)
     found = tuned(lab, "--preset", "presets.ini", "--server", "build")
     assert found["diff"].endswith("-spec-draft-n-max = 1\n+spec-draft-n-max = 4\n ")

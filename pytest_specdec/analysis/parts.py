@@ -8,7 +8,7 @@ from pytest_specdec.analysis.figures import Figures
 from pytest_specdec.analysis.lossless import Losslessness
 from pytest_specdec.analysis.resources import Telemetry
 from pytest_specdec.analysis.slices import Timing
-from pytest_specdec.analysis.thresholds import Check, Outcome, against
+from pytest_specdec.analysis.thresholds import Check, Outcome, pays
 from pytest_specdec.analysis.workloads import Gap, Serving
 from pytest_specdec.records import Entry, Finding, Record, RunConfig
 
@@ -94,7 +94,7 @@ class CellResult(Workloads, Output, Basis, Standing, Figures):
     @property
     def pays(self) -> Outcome:
         """By the time saved. A mean of rates gives one fast reply too much weight."""
-        return against(self.advised.wall_speedup_ci, 1)
+        return pays(self.advised)
 
     @property
     def advised(self) -> Figures:

@@ -25,6 +25,12 @@ def against(interval: Interval | None, bound: float, at_least: bool = True) -> O
     return "fail" if (high < bound if at_least else low > bound) else "inconclusive"
 
 
+def pays(figures: Figures) -> Outcome:
+    """With nothing drafted, a gain can only be luck."""
+    outcome = against(figures.wall_speedup_ci, 1)
+    return "inconclusive" if outcome == "pass" and figures.alpha_pooled is None else outcome
+
+
 def check_thresholds(figures: Figures, thresholds: Thresholds) -> list[Check]:
     measured = {
         "min_speedup": ("speedup", figures.speedup, figures.speedup_ci),

@@ -186,11 +186,8 @@ class Group:
         self._settle({arm: self._greedy_pass(arm, done, work) for arm in arms})
         self._work_off_audits()
         if share:
-            left = deadline - time.monotonic()
-            self._slice(
-                arms,
-                max(left, spent * share / 3) if left < math.inf else spent * share / (1 - share),
-            )
+            usual, left = spent * share / (1 - share), deadline - time.monotonic()
+            self._slice(arms, max(left, usual / 4) if left < math.inf else max(usual, 1))
         return math.ceil(len(done) / self.block_size)
 
     def narrow(self, seconds: float) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pytest_specdec.analysis.figures import Figures
 from pytest_specdec.analysis.result import CellResult
 from pytest_specdec.analysis.summary import Summary
-from pytest_specdec.analysis.thresholds import against
+from pytest_specdec.analysis.thresholds import pays
 from pytest_specdec.engine import engine_module
 from pytest_specdec.report.sentences import time_words
 from pytest_specdec.report.study_tables import ALL, main_campaign, with_domains
@@ -59,7 +59,7 @@ def _pick(domain: str, ran: list[CellResult]) -> Pick:
     if not (cells := [cell for cell in ran if is_sound(cell)]):
         why = "was lossy" if all(cell.lossless == "lossy" for cell in ran) else "had a fault"
         return Pick(domain, None, f"every drafter {why}" if ran else "no drafter ran")
-    paying = [cell for cell in cells if against(figures(cell).wall_speedup_ci, 1) == "pass"]
+    paying = [cell for cell in cells if pays(figures(cell)) == "pass"]
     best = max(paying or cells, key=lambda cell: figures(cell).wall_speedup or 0)
     if figures(best).time_saved is None:
         return Pick(domain, None, "there is no reply to go by")

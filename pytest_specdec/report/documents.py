@@ -21,6 +21,7 @@ _FROM_RESULT = (
     "probes",
     "excluded",
     "tokens_saved",
+    "sampled",
     "cached_share",
     "loops",
     "without_loops",

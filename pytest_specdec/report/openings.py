@@ -14,6 +14,7 @@ from pytest_specdec.report.sentences import (
     finding_sentences,
     pays_word,
     time_words,
+    why_sentence,
 )
 from pytest_specdec.report.study_tables import ALL, main_campaign, status_word
 from pytest_specdec.report.table import estimate
@@ -51,7 +52,8 @@ def openings(summary: Summary) -> list[Opening]:
 def _time_saved(cells: list[CellResult]) -> Chart | None:
     def bar(cell: CellResult) -> Bar:
         word = status_word(cell) if cell.status != "ok" else pays_word(cell.advised)
-        word = word if cell.status != "ok" or cell.lossless != "lossy" else "lossy"
+        if cell.status == "ok" and not is_sound(cell):
+            word = "lossy" if cell.lossless == "lossy" else "at fault"
         return Bar(
             cell.id + "†" * cell.predicted,
             cell.advised.time_saved,
@@ -72,6 +74,8 @@ def _study_opening(summary: Summary, cells: list[CellResult]) -> Opening:
     best = max(sound, key=lambda c: (c.pays == "pass", c.advised.wall_speedup or 0), default=None)
     picks = [(a, p) for a in answers(summary) for p in a.picks if p.domain != ALL and p.cell]
     facts = [(p.domain.capitalize(), f"{p.cell.id} {p.text}.") for _, p in picks[:6] if p.cell]
+    if best and best.time_saved is not None:
+        facts.append(("Why", why_sentence(best)))
     if ran:
         counts = {
             v: sum(c.lossless == v for c in ran)

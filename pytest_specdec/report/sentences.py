@@ -8,7 +8,7 @@ from pytest_specdec.analysis.lossless import Case
 from pytest_specdec.analysis.result import CellResult
 from pytest_specdec.analysis.sample import Sample
 from pytest_specdec.analysis.speedup import wall_speedup
-from pytest_specdec.analysis.thresholds import against
+from pytest_specdec.analysis.thresholds import pays
 from pytest_specdec.engine import engine_module
 from pytest_specdec.store import Store
 
@@ -63,9 +63,7 @@ def pays_word(figures: Figures) -> str:
         return "only loops"
     if figures.wall_speedup_ci is None:
         return "no interval"
-    return {"pass": "pays", "fail": "slower", "inconclusive": "unclear"}[
-        against(figures.wall_speedup_ci, 1)
-    ]
+    return {"pass": "pays", "fail": "slower", "inconclusive": "unclear"}[pays(figures)]
 
 
 def lone_words(cell: CellResult) -> str:

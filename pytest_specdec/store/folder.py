@@ -16,6 +16,7 @@ from pytest_specdec.store import format1
 from pytest_specdec.store.files import Files
 
 FORMAT = 1
+_COUNT = "values"
 _T = TypeVar("_T")
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
@@ -25,13 +26,19 @@ def plain(value: object) -> Any:
     return json.loads(_adapter(type(value)).dump_json(value))
 
 
+def _count(value: Any) -> int:
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + sum(map(_count, inside))
+
+
 class Store:
     def __init__(self, files: Files) -> None:
         self.files = files
 
     def save(self, name: str, value: object) -> None:
-        """Write a dataclass as a JSON document with the format version."""
-        self.save_json(name, {"format": FORMAT, **plain(value)})
+        """Write a dataclass as a JSON document, with the format and a count of its values."""
+        fields = plain(value)
+        self.save_json(name, {"format": FORMAT, _COUNT: _count(fields), **fields})
 
     def save_json(self, name: str, value: object) -> None:
         text = json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False)
@@ -41,15 +48,18 @@ class Store:
         """None if the document is missing or damaged."""
         try:
             document = json.loads(self.files.read(name).decode("utf-8-sig"))
-            if document["format"] > FORMAT:
+            if (version := document.pop("format")) > FORMAT:
                 raise StoreError(
-                    f"{name} has results format {document['format']}, and this version reads up "
+                    f"{name} has results format {version}, and this version reads up "
                     f"to {FORMAT}. Upgrade pytest-specdec, or use another folder."
                 )
+            # A line that is lost can leave sound JSON, whose defaults would say something else.
+            told = document.pop(_COUNT, None)
+            is_whole = told == _count(document) if told else format1.is_whole(kind, document)
             value: _T = _adapter(kind).validate_python(document)
-        except (ValueError, KeyError, TypeError, RecursionError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return None
-        return value
+        return value if is_whole else None
 
     def append_line(self, name: str, value: object) -> None:
         self.files.append(name, _adapter(type(value)).dump_json(value) + b"\n")

@@ -1,4 +1,4 @@
-"""The digests of the first release, by which its runs and cells are still found."""
+"""The digests and keys of the first release, by which its runs and cells are found and checked."""
 
 from typing import Any
 
@@ -27,6 +27,24 @@ _FIELDS = {
     "Prompts": "sets per_domain limit select turns max_chars",
     "Hardware": "system cpu threads cpu_features gpus idle_gpus",
 }
+
+
+# Those that it always wrote, and that have a default.
+_KEYS = {
+    "Entry": "drafter kind draft_quant k p_min thresholds state reason run precision replayed_from "
+    "side gate experiment concurrency input_length",
+    "RunConfig": "baseline_run",
+}
+_INNER_KEYS = {
+    "gate": "tolerance max_launches sequential cells",
+    "thresholds": "min_speedup min_alpha max_alpha_be",
+}
+
+
+def is_whole(kind: type, document: dict[str, Any]) -> bool:
+    parts = [(document, _KEYS.get(kind.__name__, ""))]
+    parts += [(document[name], keys) for name, keys in _INNER_KEYS.items() if document.get(name)]
+    return all(key in part for part, keys in parts for key in keys.split())
 
 
 def run_digest(key: RunKey) -> str:

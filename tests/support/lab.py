@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from pytest_specdec.jobs.publish import conclude_run
 from pytest_specdec.jobs.session import Session
 from pytest_specdec.machine.process import ServerProcess
 from pytest_specdec.suite import cells_of, load_suite
+from tests.support.standin import help_text
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests" / "data" / "samples"
@@ -52,11 +54,11 @@ def write_gguf(path, architecture="llama", vocabulary=300, tensors=("weight",), 
     return path
 
 
-def write_program(folder, module, settings, python_flags=""):
+def write_program(folder, module, settings):
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / "llama-server"
     path.write_text(
-        f"#!{sys.executable}{python_flags}\nimport sys\nsys.path.insert(0, {str(ROOT)!r})\n"
+        f"#!{sys.executable}\nimport sys\nsys.path.insert(0, {str(ROOT)!r})\n"
         f"from tests.support.{module} import main\nmain({settings!r})\n"
     )
     path.chmod(0o755)
@@ -64,7 +66,18 @@ def write_program(folder, module, settings, python_flags=""):
 
 
 def write_standin(folder, **truth):
-    return write_program(folder, "standin", truth, " -S")
+    """The shell gives the answers that never change, in a tenth of Python's time."""
+    path = write_program(folder, "standin", truth)
+    (folder / "help.txt").write_text(help_text(truth))
+    devices = shlex.quote("\n  ".join(["Available devices:", *truth.get("devices", [])]))
+    path.write_text(
+        "#!/bin/sh\n"
+        f'""":"\ncase "$1" in\n'
+        f'--help) cat "${{0%/*}}/help.txt"; exit {truth.get("help_status", 0)};;\n'
+        f"--list-devices) echo {devices}; exit;;\nesac\n"
+        f'exec {shlex.quote(sys.executable)} -S "$0" "$@"\n"""\n{path.read_text()}'
+    )
+    return path
 
 
 def wait_for(condition, seconds=60):

@@ -7,8 +7,8 @@ import random
 import re
 import sys
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import pairwise, takewhile
+from contextlib import suppress
+from itertools import chain, pairwise, takewhile
 from operator import eq
 from pathlib import Path
 
@@ -74,9 +74,11 @@ def play_rounds(seed, length, k, agreement, spread):
 def stream_body(tokens, pieces, rounds, final):
     """As b9222 and later stream: a chunk for each token, with the running counters."""
     counters, drafted, accepted = [(0, 0, 0.001)], 0, 0
+    whole_ms = final["timings"]["predicted_ms"]
+    whole_ms = whole_ms if whole_ms and whole_ms > 0 else 0  # a test may make it senseless
     for done, (size, kept) in enumerate(rounds, 1):
         drafted, accepted = drafted + size, accepted + kept
-        clock = 0.001 + final["timings"]["predicted_ms"] * done / len(rounds)
+        clock = 0.001 + whole_ms * done / len(rounds)
         counters += [(drafted, accepted, clock)] * (kept + 1)
     lines = [
         f'data: {{"content":{json.dumps(piece)},"tokens":[{token}],"stop":false,"timings":'
@@ -277,42 +279,32 @@ class Model:
 
 
 def serve(port, answer):
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.reply(*answer(self.path, None))
+    """By hand, since importing http.server would double the time of each of many launches."""
+    from socket import create_server
+    from threading import Thread
 
-        def do_POST(self):
-            self.reply(
-                *answer(self.path, json.loads(self.rfile.read(int(self.headers["content-length"]))))
-            )
-
-        def reply(self, status, body):
-            self.send_response(status)
-            if not isinstance(body, str | dict | list):
-                self.end_headers()
-                for part in body:
-                    self.wfile.write(part.encode())
+    def handle(connection):
+        with connection, connection.makefile("rb") as stream, suppress(OSError, IndexError):
+            head = b"".join(takewhile(bytes.strip, stream))
+            length = re.search(rb"(?i)content-length: (\d+)", head)
+            request = json.loads(stream.read(int(length[1]))) if length else None
+            status, body = answer(head.split()[1].decode(), request)
+            start = f"HTTP/1.0 {status} -\r\n"
+            if isinstance(body, str | dict | list):
+                data = (body if isinstance(body, str) else json.dumps(body)).encode()
+                connection.sendall(f"{start}content-length: {len(data)}\r\n\r\n".encode() + data)
                 return
-            data = (body if isinstance(body, str) else json.dumps(body)).encode()
-            self.send_header("content-length", str(len(data)))
-            self.end_headers()
-            self.wfile.write(data)
+            for part in chain([f"{start}\r\n"], body):
+                connection.sendall(part.encode())
 
-        def log_message(self, *_):
-            pass
-
-    ThreadingHTTPServer.request_queue_size = 64
-    ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()
+    listener = create_server(("127.0.0.1", port))
+    while True:
+        Thread(target=handle, args=(listener.accept()[0],), daemon=True).start()
 
 
 def main(build):
     arguments, folder = sys.argv[1:], Path(sys.argv[0]).parent
     sys.stdout.reconfigure(line_buffering=True)
-    if "--help" in arguments:
-        print(help_text(build))
-        sys.exit(build.get("help_status", 0))
-    if "--list-devices" in arguments:
-        return print("\n  ".join(["Available devices:", *build.get("devices", [])]))
     features = f"system_info: CPU : {build.get('features', 'AVX = 1 | AVX2 = 1 | NEON = 1')} |"
     if os.devnull in arguments:
         sys.exit(features if "-lv" in arguments else "failed to load the model")

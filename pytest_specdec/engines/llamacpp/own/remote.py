@@ -19,7 +19,6 @@ from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Source
 from pytest_specdec.suite.kinds import UNKNOWN
 
-_THIS_RUN = uuid.uuid4().hex  # nothing shows what was changed behind a URL, so no run is resumed
 _LOADING_S = 600  # a router may have to load the model
 
 
@@ -77,7 +76,8 @@ def remote_launcher(cell: Cell, source: Source, timeout: float | None) -> Launch
         hardware=Hardware(
             system="a running server", cpu="unknown", threads=0, cpu_features=[], gpus=[]
         ),
-        identity=Identity(build=str(told[1].get("build_info")), arguments=[url, _THIS_RUN]),
+        # Nothing shows what was changed behind a URL, so no run is resumed.
+        identity=Identity(build=str(told[1].get("build_info")), arguments=[url, uuid.uuid4().hex]),
         build=build,
         defaults={},
         command=[],
