@@ -1,16 +1,25 @@
-"""Running a suite from a script, and timing it."""
+"""Running a suite from a script, on SPECDEC_TEST_SERVER or else conda-forge's build."""
 
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_specdec.jobs.job import open_job
+from pytest_specdec.jobs.job import open_job, scratch_job
 from pytest_specdec.jobs.options import Options
 from pytest_specdec.jobs.publish import conclude_run
 from pytest_specdec.jobs.session import Session
 from pytest_specdec.suite import cells_of, parse_suite
+from tests.support.real import NEWEST, RECENT
 
-SERVER = "conda:9222"
+SERVER = RECENT or NEWEST
+
+
+def smol(size, quant="Q8_0"):
+    return {"model": f"hf:HuggingFaceTB/SmolLM2-{size}-Instruct", "quants": quant}
+
+
+SMOL = {"name": "smol", **smol("360M"), "drafter": {"name": "small", **smol("135M")}}
 # The smallest real pair, so that hundreds of prompts take minutes on two cores.
 GPT2 = {
     "name": "gpt2",
@@ -37,3 +46,16 @@ def run(suite, campaign, **options):
                 session.result(cell)
             seconds = time.perf_counter() - started
             return conclude_run(suite, options)[0], seconds
+
+
+@contextmanager
+def started(suite, prompts=()):
+    """The session, the arm of the suite's last cell, and that arm's running server."""
+    cells = cells_of(suite, "final")
+    with scratch_job(suite, Options(server=SERVER)) as job:
+        session = Session(job, cells)
+        arm = session.planner.arm(cells[-1], prompts)
+        try:
+            yield session, arm, session.rig.pool.start(arm, "")
+        finally:
+            session.rig.pool.close()

@@ -1,73 +1,72 @@
-"""What the harness costs, on a real server: python -m scripts.overhead [PAIRS]"""
+"""What the harness and the recorder cost, on a real server: python -m scripts.overhead [PAIRS]"""
 
+import json
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-import httpx
 import numpy as np
 
 from pytest_specdec.analysis.intervals import Noise
-from pytest_specdec.jobs.options import Options
-from pytest_specdec.jobs.standalone import open_workbench
+from pytest_specdec.engines.llamacpp.transport import Transport
+from pytest_specdec.measure.requests import Requests
+from pytest_specdec.measure.supervisor import Supervisor
+from pytest_specdec.measure.timing import Timer
 from pytest_specdec.prompts.prompt import cycle_from
 from pytest_specdec.report.table import estimate
-from pytest_specdec.suite import cells_of
-from scripts.common import SERVER, suite_of
+from scripts.common import smol, started, suite_of
+from tests.test_recorder import recording
 
-TARGET = {"name": "smol", "model": "hf:HuggingFaceTB/SmolLM2-135M-Instruct", "quants": "Q8_0"}
-TOKENS = 256
-
-
-def bare_request(server, prompt):
-    """As llama.cpp's speed-bench client asks: one chat completion, not streamed."""
-    body = {
-        "messages": [{"role": "user", "content": prompt.text}],
-        "max_tokens": TOKENS,
-        "temperature": 0,
-    }
-    url = f"http://127.0.0.1:{server.process.port}/v1/chat/completions"
-    with httpx.Client(trust_env=False, verify=False, timeout=300) as client:
-        started = time.perf_counter()
-        timings = client.post(url, json=body | {"cache_prompt": False}).json()["timings"]
-    outside = (
-        1000 * (time.perf_counter() - started) - timings["prompt_ms"] - timings["predicted_ms"]
-    )
-    return 1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"], outside
+TOKENS = 32  # short, so that a pair shares the machine's noise
 
 
-def main(pairs):
-    decoding = {"max_tokens": TOKENS}
-    suite = suite_of(target=TARGET | {"args": "--ignore-eos"}, decoding=decoding)
-    cell, ratios, outside = cells_of(suite, "final")[0], [], []
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        open_workbench(suite, Options(server=SERVER, out=Path(folder))) as bench,
-    ):
-        prompts = cycle_from(bench.inputs.prompts(cell.setup).prompts, 0, pairs)
-        arm = bench.arm(cell, bench.inputs.build, prompts)
-        group = bench.group([arm], prompts)
-        server = bench.pool.start(arm, bench.device(cell, arm.build), "")
-        close, bench.pool.close = bench.pool.close, lambda: None  # one server for both sides
-        for index, prompt in enumerate(prompts):
-            bare = bare_request(server, prompt) if index % 2 else None
-            started = time.perf_counter()
-            group.launch([prompt], {arm: {prompt.id}})
-            spent, record = 1000 * (time.perf_counter() - started), arm.run.records[-1]
-            bare = bare or bare_request(server, prompt)
-            ratios.append(np.log(record.tok_per_s / bare[0]))
-            outside.append((spent - record.prompt_ms - record.predicted_ms, bare[1]))
-        close()
-    ours, theirs = np.median(outside, axis=0)
-    mean, speed = float(np.mean(ratios)), np.mean([r.tok_per_s for r in arm.run.records])
+def ask(url, prompt, **settings):
+    """One chat completion. Gives the server's timings, and the ms outside them."""
+    body = {"messages": [{"role": "user", "content": prompt.text}], "max_tokens": TOKENS}
+    body |= {"temperature": 0, "cache_prompt": False} | settings
+    began = time.perf_counter()
+    answer = Transport(url).send("/v1/chat/completions", body, 300)
+    spent = 1000 * (time.perf_counter() - began)
+    last = answer.rpartition(b"data: [DONE]")[0].rpartition(b"data: ")[2] or answer
+    timings = json.loads(last)["timings"]
+    return timings, spent - timings["prompt_ms"] - timings["predicted_ms"]
+
+
+def harness(session, arm, url, prompts):
+    timer = Timer(Supervisor(session.rig.pool), Requests(arm.cell.setup, str))
+    ratios, speeds = [], []
+    for index, prompt in enumerate(prompts):
+        bare = ask(url, prompt) if index % 2 else None
+        (record,) = timer.time(arm, [prompt], "")
+        session.planner.store.add(arm.run, record)
+        timings, _ = bare or ask(url, prompt)
+        speeds.append(1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"])
+        ratios.append(np.log(record.tok_per_s / speeds[-1]))
+    mean = float(np.mean(ratios))
     change = estimate(mean, Noise.of_mean(np.array(ratios)).around(mean), "+.1%")
     print(
-        f"outside the server, a request: {ours:.1f} ms "
-        f"({ours / (1000 * TOKENS / 50):.2%} at 50 tok/s); bare loop {theirs:.1f} ms"
+        f"tok/s against a bare loop that doesn't stream: {change}, at {np.mean(speeds):.0f} tok/s"
     )
-    print(f"tok/s against the bare loop: {change}, at {speed:.0f} tok/s")
+
+
+def recorder(url, prompts):
+    with tempfile.TemporaryDirectory() as folder, recording(url, f"{folder}/log.jsonl") as through:
+        outside = [
+            [ask(own, prompt, stream=True, max_tokens=8)[1] for own in (url, through)]
+            for prompt in prompts
+        ]
+    added = np.diff(outside).ravel()
+    print(f"the recorder adds {np.median(added):.1f} ms, and {np.quantile(added, 0.9):.1f} at p90")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 30)
+    target = {"name": "smol", **smol("135M"), "args": "--ignore-eos"}
+    suite = suite_of(target=target, decoding={"max_tokens": TOKENS})
+    with started(suite) as (session, arm, server):
+        words = server.endpoint.processes()[0].cmdline()
+        url = f"http://127.0.0.1:{words[words.index('--port') + 1]}"
+        prompts = cycle_from(
+            session.prompts.of(arm.cell.setup).prompts, 0, int([*sys.argv, 150][1])
+        )
+        harness(session, arm, url, prompts)
+        recorder(url, prompts[:50])

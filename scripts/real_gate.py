@@ -1,20 +1,37 @@
-"""The gate on a real server: python -m scripts.real_gate self | faults"""
+"""The gate on a real server: python -m scripts.real_gate PART [RUNS] [slices|replies]
 
+PART is same, load, slower, smallest or bisect. `slower` and `bisect` need Linux and cc.
+`same` and `load` add their launches to the noise that scripts.simulate draws from.
+"""
+
+import json
+import shlex
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from pytest_specdec.engines.llamacpp.locate import find_build
-from scripts.common import GPT2, SERVER, run, suite_of
-from tests.support.lab import write_program
+import numpy as np
 
-HOG = """
+from pytest_specdec.analysis.changes import Changes
+from pytest_specdec.analysis.sample import paired, usable
+from pytest_specdec.analysis.slices import paired_slices
+from pytest_specdec.engines.llamacpp.locate import find_build
+from pytest_specdec.jobs.bisect import bisect
+from pytest_specdec.jobs.job import scratch_job
+from pytest_specdec.jobs.options import Options
+from pytest_specdec.report.table import estimate
+from pytest_specdec.store import Index, LocalFiles, Store
+from pytest_specdec.suite import cells_of
+from scripts.common import SERVER, SMOL, run, suite_of
+from tests.support.truth import GATE_NOISE
+
+SLOWER_BY = 0.04
+BURSTS = """
 import random, time
-stop = time.monotonic() + 300
-while time.monotonic() < stop:
+while True:
     until = time.monotonic() + random.uniform(0.5, 3)
     while time.monotonic() < until: pass
     time.sleep(random.uniform(1, 5))
@@ -22,52 +39,95 @@ while time.monotonic() < stop:
 
 
 @contextmanager
-def cpu_hog(wanted):
-    process = subprocess.Popen([sys.executable, "-c", HOG]) if wanted else None
-    try:
-        yield
-    finally:
-        if process:
+def bursty_load():
+    with subprocess.Popen([sys.executable, "-c", BURSTS]) as process:
+        try:
+            yield
+        finally:
             process.kill()
-            process.wait()
 
 
-def against_itself():
-    drafter = {"name": "ngram", "kind": "ngram-simple"}
-    target = GPT2 | {"model": "hf:distilbert/distilgpt2", "drafter": drafter}
-    suite = suite_of(target=target, decoding={"max_tokens": 12, "ctx": 256}, gate={"budget": 18})
-    for hog in (False, True):
-        verdicts, naive, launches = Counter(), 0, []
-        for _ in range(10):
-            with cpu_hog(hog):
-                cells = run(suite, "regression", against=SERVER)[0].gate.cells
-            verdicts.update(cell.verdict for cell in cells)
-            naive += any(1 / (1 + cell.change) > 1.05 for cell in cells)
-            launches.append(max(cell.launches for cell in cells))
+def build(folder, slower_by=0):
+    """The real build behind a script. Only a server that drafts is slowed."""
+    folder.mkdir()
+    shim, real = folder / "slower.so", find_build(SERVER, Path.cwd()).binary
+    source = Path(__file__).with_name("slower_rounds.c")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "-o", shim, source, "-ldl"], check=True)
+    (script := folder / "llama-server").write_text(
+        f'#!/bin/sh\nexport LD_PRELOAD={shlex.quote(str(shim))} SLOWER_BY=0\ncase "$*" in\n'
+        f'*" -md "*) SLOWER_BY={slower_by};;\nesac\nexec {shlex.quote(str(real))} "$@"\n'
+    )
+    script.chmod(0o755)
+    return str(script)
+
+
+def gate_suite(timing, **gate):
+    decoding = {"max_tokens": 32, "ctx": 512}
+    return suite_of(target=SMOL, decoding=decoding, measure={"timing": timing}, gate=gate)
+
+
+def gate(folder, suite, server=SERVER, against=SERVER):
+    summary, seconds = run(suite, "regression", server=server, against=against, out=folder)
+    for cell in summary.gate.cells:
         print(
-            f"hog {hog}: {dict(verdicts)}; launches {launches}; "
-            f"a bare 5% limit fails {naive} of 10 runs",
+            f"{cell.id}: {cell.verdict} {cell.cause or ''} "
+            f"{estimate(cell.change, cell.change_ci, '+.1%')}, TTFT {cell.ttft_change:+.1%}, "
+            f"could see {cell.detectable or 1:.1%}, {cell.timing}, "
+            f"{cell.launches} launches, {seconds:.0f} s",
             flush=True,
         )
 
 
-def through_a_proxy():
-    suite = suite_of(decoding={"max_tokens": 16, "ctx": 256}, prompts={"max_chars": 50})
-    real = str(find_build(SERVER, Path.cwd()).binary)
-    for fault in ({"round_time": 1.1}, {"tokens_per_round": 0.9}):
-        with tempfile.TemporaryDirectory() as folder:
-            old = write_program(Path(folder) / "old", "proxy", {"real": real})
-            new = write_program(Path(folder) / "new", "proxy", {"real": real} | fault)
-            summary, seconds = run(suite, "regression", server=str(new), against=str(old))
-        for cell in summary.gate.cells:
-            low, high = cell.change_ci
-            print(
-                f"{fault} {cell.id}: {cell.verdict} {cell.cause}, "
-                f"{cell.change:+.1%} [{low:+.1%}, {high:+.1%}], "
-                f"{cell.launches} launches, {cell.prompts} prompts, {seconds:.0f} s",
-                flush=True,
-            )
+def keep_noise(folder, machine):
+    store = Store(LocalFiles(folder))
+    runs = {(entry.id, entry.side): store.run(entry.run) for entry in Index(store).entries()}
+    for name in dict.fromkeys(name for name, _ in runs):
+        new, old = runs[name, "new"], runs[name, "old"]
+        found = Changes.between(usable(paired(new, old)), paired_slices(new, old))
+        for launch in range(found.launches if new.slices else 0):
+            row = {
+                "speed": found.speed[found.launch == launch],
+                "prefill": found.prefill[found.launch == launch],
+                "sliced": [found.sliced_rounds[launch], found.sliced_prefill[launch]],
+            }
+            row = {key: np.round(values, 4).tolist() for key, values in row.items()}
+            with GATE_NOISE.open("a") as file:
+                print(json.dumps({"machine": machine, **row}).replace("NaN", "null"), file=file)
+
+
+def same(folder, timing):
+    gate(folder, gate_suite(timing, budget=120))
+    keep_noise(folder, "quiet")
+
+
+def load(folder, timing):
+    with bursty_load():
+        gate(folder, gate_suite(timing, budget=60))
+    keep_noise(folder, "load")
+
+
+def slower(folder, timing):
+    suite = gate_suite(timing, budget=120, tolerance=0.02)
+    gate(folder / "out", suite, build(folder / "new", SLOWER_BY), build(folder / "old"))
+
+
+def smallest(folder, timing):
+    """A tolerance that can't be met keeps the gate going for its whole budget."""
+    gate(folder, gate_suite(timing, budget=180, tolerance=0.0001))
+
+
+def bisection(folder, timing):
+    builds = [build(folder / f"build-{n}", SLOWER_BY * (n >= 6)) for n in range(1, 9)]
+    suite, began = gate_suite(timing, budget=120, tolerance=0.02), time.monotonic()
+    with scratch_job(suite, Options(server=builds[-1], against=builds[0])) as job:
+        found = bisect(job, cells_of(suite, "regression"), builds)
+    named = found and Path(found.first_bad).parent.name
+    print(f"build-6 is the first bad one. Named: {named}, in {time.monotonic() - began:.0f} s")
 
 
 if __name__ == "__main__":
-    {"self": against_itself, "faults": through_a_proxy}[sys.argv[1]]()
+    parts = {part.__name__: part for part in (same, load, slower, smallest)} | {"bisect": bisection}
+    name, runs, timing = [*sys.argv[1:], *[None, 1, "slices"][len(sys.argv) - 1 :]]
+    for _ in range(int(runs)):
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch), timing)

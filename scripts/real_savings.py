@@ -1,4 +1,4 @@
-"""Early stopping and replay on a real server: python -m scripts.real_savings early|replay DATA
+"""Replay across k on a real server: python -m scripts.real_savings DATA [RUNS]
 
 DATA is a folder with the public benchmarks' .jsonl files.
 """
@@ -10,20 +10,6 @@ from pytest_specdec.report.table import estimate
 from scripts.common import run, suite_of
 
 SETS = ["gsm8k", "math500", "humaneval", "mbpp", "mt-bench", "arena-hard-v2"]
-
-
-def early(data):
-    prompts = {"sets": SETS, "limit": 300, "max_chars": 200}
-    suite = suite_of(decoding={"max_tokens": 20, "ctx": 512}, prompts=prompts)
-    for precision in (0.05, None):
-        summary, seconds = run(suite, "final", precision=precision, data_dir=data)
-        cell = summary.cells[-1]
-        print(
-            f"precision {precision}: speedup {estimate(cell.speedup, cell.speedup_ci, '.3f')}, "
-            f"{cell.n} prompts, {cell.launches} launches, "
-            f"{summary.generated_tokens} tokens, {seconds:.0f} s",
-            flush=True,
-        )
 
 
 def replay(data):
@@ -38,16 +24,17 @@ def replay(data):
         low, high = ours.speedup_ci
         print(
             f"k {ours.entry.k}: predicted {ours.predicted}, {ours.probes} probes; tokens per round "
-            f"{ours.tokens_per_round:.3f} against {theirs.tokens_per_round:.3f} "
-            f"({ours.tokens_per_round / theirs.tokens_per_round - 1:+.1%}); speedup "
+            f"{ours.tokens_per_round / theirs.tokens_per_round - 1:+.1%}; speedup "
             f"{estimate(ours.speedup, ours.speedup_ci, '.3f')} against {theirs.speedup:.3f}, "
             f"{'inside' if low <= theirs.speedup <= high else 'outside'}"
         )
     print(
         f"{cheap.generated_tokens} tokens in {cheap_s:.0f} s, "
-        f"against {full.generated_tokens} in {full_s:.0f} s"
+        f"against {full.generated_tokens} in {full_s:.0f} s",
+        flush=True,
     )
 
 
 if __name__ == "__main__":
-    {"early": early, "replay": replay}[sys.argv[1]](Path(sys.argv[2]))
+    for _ in range(int([*sys.argv, 1][2])):
+        replay(Path(sys.argv[1]))

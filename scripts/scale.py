@@ -1,5 +1,6 @@
-"""Start-up, collection, selection and report times: python -m scripts.scale [RECORDS ...]"""
+"""Start-up, reading, selection and report times: python -m scripts.scale [RECORDS ...]"""
 
+import json
 import os
 import random
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from pytest_specdec.prompts.diversity import select
-from pytest_specdec.store import LocalFiles, Store
+from pytest_specdec.store import Index, LocalFiles, Store
 from tests.support.lab import DRAFTER, ROOT, Lab
 
 
@@ -37,16 +38,6 @@ def start_up(folder):
     print(
         f"in a project that doesn't use it: {1000 * (with_it - without):+.0f} ms on {without:.2f} s"
     )
-    collect = [
-        "-m",
-        "pytest",
-        "bench_cases",
-        "--collect-only",
-        "--specdec-suite=paper",
-        "-m",
-        "final or curves or ksweep",
-    ]
-    print(f"collecting the paper suite: {min(timed(*collect)[0] for _ in range(5)):.2f} s")
 
 
 def selection():
@@ -67,7 +58,7 @@ def report(folder, records):
     )
     lab.run()
     store = Store(LocalFiles(lab.out))
-    for entry in store.entries():
+    for entry in Index(store).entries():
         run = store.run(entry.run)
         lines = list(zip(run.records, run.audits or [None] * 12, strict=True))
         for copy in range(records // 50 - 12):
@@ -81,12 +72,33 @@ def report(folder, records):
                 store.append_line(f"runs/{run.name}/audits.jsonl", replace(audit, **name))
     seconds, megabytes = timed("-m", "pytest_specdec", "report", str(lab.out))
     print(f"report from {records:,} records: {seconds:.1f} s, {megabytes:.0f} MB")
+    print(f"  its page: {(lab.out / 'report.html').stat().st_size / 1e6:.1f} MB")
+    frames = (
+        "import sys, pytest_specdec as s; r = s.load(sys.argv[1]); r.cells, r.replies, r.rounds"
+    )
+    seconds, megabytes = timed("-c", frames, str(lab.out))
+    print(f"load of the same, with all three frames: {seconds:.1f} s, {megabytes:.0f} MB")
+
+
+def agent_log(path, megabytes):
+    """Conversations of 20 requests, each with all that came before it."""
+    with path.open("w") as file:
+        while file.tell() < megabytes * 1e6:
+            messages = []
+            for _ in range(20):
+                messages.append({"role": "user", "content": random.randbytes(1000).hex()})
+                print(json.dumps({"model": "m", "messages": messages}), file=file)
+                messages.append({"role": "assistant", "content": "Done."})
+    seconds, held = timed("-m", "pytest_specdec", "prompts", "show", str(path))
+    print(f"reading and showing a log of {megabytes} MB: {seconds:.1f} s, {held:.0f} MB")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         start_up(Path(scratch))
+        for size in (25, 100):
+            agent_log(Path(scratch) / "log.jsonl", size)
     selection()
-    for count in map(int, sys.argv[1:] or (50_000, 500_000)):
+    for count in map(int, sys.argv[1:] or (50_000, 100_000)):
         with tempfile.TemporaryDirectory() as scratch:
             report(Path(scratch), count)

@@ -1,11 +1,15 @@
 """The statistical claims in the docs, by simulation: python -m scripts.simulate [PART ...]"""
 
+import contextlib
 import sys
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
 from tests.support import truth
+from tests.support.lab import Lab
 from tests.support.paper_cost import paper_trial
 
 
@@ -45,16 +49,26 @@ def gate():
 
 def tune():
     rng = np.random.default_rng(4)
-    shares, costs = np.array([truth.tune_trial(rng) for _ in range(1000)]).T
-    print(f"within 3%: {np.mean(shares >= 0.97):.1%}, at {costs.max():.1%} of the grid's tokens")
+    shares = []
+    for _ in range(12):
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            shares.append(truth.tune_trial(Lab(Path(folder)), rng))
+    print(f"the choice's share of the best speed: {np.sort(shares).round(3)}")
+
+
+def recorded():
+    for machine in ("quiet", "load"):
+        for tolerance in (0.05, 0.02):
+            share = truth.false_alarms(machine, 1000, tolerance)
+            print(f"{machine}, tolerance {tolerance:.0%}: a false alarm in {share:.1%} of runs")
 
 
 def precision():
     for half_width, prompt_sd, repeats in (
-        (0.02, 0.02, 500),
-        (0.05, 0.02, 500),
-        (0.02, 0.095, 100),
-        (0.05, 0.095, 100),
+        (0.02, 0.02, 50),
+        (0.05, 0.02, 50),
+        (0.02, 0.095, 20),
+        (0.05, 0.095, 20),
     ):
         rng = np.random.default_rng(5)
         trials = [paper_trial(rng, half_width, prompt_sd) for _ in range(repeats)]
@@ -70,7 +84,7 @@ def precision():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (coverage, lossless, gate, tune, precision)}
+    parts = {part.__name__: part for part in (coverage, lossless, gate, recorded, tune, precision)}
     for name in sys.argv[1:] or parts:
         print(f"== {name}")
         parts[name]()

@@ -20,7 +20,9 @@ def own_environment(request, tmp_path_factory, monkeypatch):
     if not request.node.get_closest_marker("real"):
         monkeypatch.setenv("SPECDEC_CACHE", str(tmp_path_factory.mktemp("cache")))
     elif not request.node.get_closest_marker("alone"):
-        # These tests assert on no time, so two of them may share the cores.
+        # These tests assert on no time, so several may run at once, with a thread for each server.
+        monkeypatch.setattr("pytest_specdec.machine.device.fast_cores", lambda _: 1)
+        monkeypatch.setenv("LLAMA_ARG_THREADS", "1")
         monkeypatch.setattr(
             "pytest_specdec.machine.device.Device.reserved", lambda *_: nullcontext()
         )

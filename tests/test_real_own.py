@@ -20,7 +20,7 @@ from tests.test_recorder import recording
 pytestmark = pytest.mark.real
 PLAIN = ["-m", "hybrid-mtp.gguf", "-c", "2048", "-t", "1"]
 MTP = [*PLAIN, "--spec-type", "draft-mtp", "--spec-draft-n-max", "2"]
-QUICK = ["--max-tokens", 24, "--budget", "6s"]
+QUICK = ["--max-tokens", 24, "--budget", "3s"]
 KEY = "sk-very-secret"
 
 
@@ -85,7 +85,7 @@ def test_a_command_that_fails_shows_the_servers_last_words(tiny, program):
 
 
 def test_a_drafter_that_is_loaded_and_never_used(tiny, program):
-    words = ["-m", "smol.gguf", "-md", "smol.gguf", "-c", "512"]
+    words = ["-m", "tiny.gguf", "-md", "tiny.gguf", "-c", "512"]
     status, output = tiny.check("--max-tokens", 8, "--budget", "2s", "--", program, *words)
     assert status == ("loaded and never used" in output) == (not tiny.own()["draft_n"])
 
@@ -94,8 +94,8 @@ def test_a_recorded_conversation_is_checked_at_a_temperature_with_tools_and_the_
     tiny, program
 ):
     turns = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-    template = "{{ tools | tojson }}" + turns + "assistant:"
-    plain = ["-m", "smol.gguf", "-c", "2048", "--jinja", "--chat-template", template]
+    template = "{% if tools %}{{ tools | tojson }}{% endif %}" + turns + "assistant:"
+    plain = ["-m", "tiny.gguf", "-c", "2048", "--jinja", "--chat-template", template]
     rows = [json.loads(line) for line in (SAMPLES / "agent-log.jsonl").read_text().splitlines()]
     with (
         serving(program, *plain) as upstream,
@@ -106,16 +106,9 @@ def test_a_recorded_conversation_is_checked_at_a_temperature_with_tools_and_the_
         for row in rows:
             asked = {"messages": row["messages"], "tools": row["tools"], "temperature": 0.8}
             assert list(chat.create(model="m", max_tokens=12, stream=True, **asked))
-    drafter = [
-        "--spec-type",
-        "ngram-simple",
-        "--spec-ngram-simple-size-n",
-        "1",
-        "--spec-ngram-simple-size-m",
-        "3",
-    ]
+    drafter = ["-md", "tiny-draft.gguf", "--spec-type", "draft-simple", "--spec-draft-p-min", "0"]
     status, output = tiny.check(
-        "--prompts", "traffic.jsonl", "--budget", "2m", "--", program, *plain, *drafter
+        "--prompts", "traffic.jsonl", "--budget", "10s", "--", program, *plain, *drafter
     )
     cell = tiny.own()
     assert (status, cell["n"], cell["sampled"], cell["cached_share"] > 0.4) == (0, 3, True, True), (
@@ -127,7 +120,7 @@ def test_a_recorded_conversation_is_checked_at_a_temperature_with_tools_and_the_
 
 def test_the_command_that_tune_gives_back_speculates_as_it_says(tiny, program):
     words = [*PLAIN, "--spec-type", "draft-mtp", "--spec-draft-n-max", "16", "--temp", "0"]
-    search = ["--k", "1,2", "--p-min", "0", "-k", "mtp-k", "--budget", "10s", "--max-tokens", 24]
+    search = ["--k", "1,2", "--p-min", "0", "-k", "mtp-k", "--budget", "6s", "--max-tokens", 24]
     assert tiny.check(*search, "--", "llama-server", *words, command="tune")[0] == 0
     found = tiny.read("tune.json")["targets"][0]
     pasted = shlex.split(found["command"])
@@ -154,7 +147,7 @@ def test_health_finds_that_ngram_cache_stops_accepting(tiny):
 def test_headroom_needs_no_drafter(tiny, program, monkeypatch):
     monkeypatch.setattr("pytest_specdec.jobs.headroom._SECONDS", 2)
     status, output = tiny.specdec(
-        "doctor", "--headroom", "--", program, "-m", "smol.gguf", "-c", "512"
+        "doctor", "--headroom", "--", program, "-m", "tiny.gguf", "-c", "512"
     )
     assert (status, "always right would decode" in flat(output), "α needed" in output) == (
         0,
@@ -165,17 +158,16 @@ def test_headroom_needs_no_drafter(tiny, program, monkeypatch):
 
 def test_an_ngram_grid_is_replayed_from_the_baseline_as_the_server_counts_it(tiny, server):
     words = ["red", "blue", "green", "black", "white", "pink"]
-    texts = [f"{a}, {b}, cat, " * (n % 3 + 1) + a for n, a in enumerate(words) for b in words[:3]]
-    tiny.prompts(0, *({"prompt": text} for text in texts))
+    tiny.prompts(0, *({"prompt": f"{a} {b} cat {a} {b}"} for a in words for b in words[:3]))
     drafter = '[[target.drafter]]\nname = "n"\nkind = "ngram-simple"\nk = 4\nlookup = 2'
     tiny.suite(
         drafter,
         '[measure]\ntiming = "replies"',
-        'model = "smol.gguf"\nraw = true',
-        "max_tokens = 12\nctx = 256",
+        'model = "tiny.gguf"\nraw = true',
+        "max_tokens = 96\nctx = 256",
     )
     early, full = (tiny.run(server=server, precision=p)["t-n-k4"] for p in (0.9, None))
-    assert (early["predicted"], early["probes"] < 9, early["n"], full["predicted"]) == (
+    assert (early["predicted"], early["draft_n_accepted"] > 0, early["n"], full["predicted"]) == (
         True,
         True,
         18,

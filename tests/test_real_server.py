@@ -5,6 +5,7 @@ With SPECDEC_TEST_SERVER, they also run on that build.
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -22,7 +23,7 @@ from pytest_specdec.models.source import ModelSource
 from pytest_specdec.suite.cells import ModelRef
 from tests.support.lab import NGRAM, ROOT, write_program
 from tests.support.real import NEWEST, RECENT
-from tests.support.tiny_models import SMOL
+from tests.support.tiny_models import SMOL, tiny_models
 
 pytestmark = pytest.mark.real
 GPT2 = "distilbert/distilgpt2"
@@ -36,8 +37,14 @@ TEXTS = [
 ]
 
 
+TINY = {
+    "target": 'model = "tiny.gguf"\nquants = "Q8_0"',
+    "drafters": DRAFTER.replace(f"hf:{SMOL}", "tiny-draft.gguf"),
+}
+
+
 @pytest.fixture
-def real(lab):
+def real(lab, tiny):
     def set_up(drafters=DRAFTER, tables="", decoding="", texts=TEXTS, target=TARGET):
         lab.prompts(0, *({"prompt": text} for text in texts))
         lab.suite(drafters, tables, target, f"max_tokens = 16\nctx = 512\n{decoding}")
@@ -85,14 +92,14 @@ def test_a_converted_model_tokenizes_and_speaks_as_the_original(tmp_path, repo, 
 @pytest.mark.parametrize("build", [NEWEST, "conda:8646", "conda:7126", *filter(None, [RECENT])])
 def test_one_suite_runs_on_every_build(real, build):
     eagle = DRAFTER.replace("small", "eagle") + 'kind = "eagle3"\n'
-    lab = real(DRAFTER + NGRAM + eagle * (build != RECENT))
+    lab = real(DRAFTER + NGRAM + eagle * (build != RECENT), texts=TEXTS[:2])
     status, output = lab.pytest("-m", "final or curves", f"--specdec-server={build}")
     assert status == 0, output
     cells = lab.cells()
     assert build == RECENT or cells["t-Q8_0-eagle-Q8_0-k3"]["status"] == "absent"
     assert cells["t-Q8_0-ngram-k3"]["status"] == ("absent" if build == "conda:7126" else "ok")
     cell = cells[CELL]
-    assert (cell["n"], cell["k_effective"], cell["alpha"] > 0.3) == (3, 3, True)
+    assert (cell["n"], cell["k_effective"], cell["alpha"] > 0.3) == (2, 3, True)
     assert cell["lossless"] in ("identical", "near-tie")
     assert cell["peak_ram_mib"] > 150
     for line in (lab.out / "runs" / cell["run"] / "results.jsonl").read_text().splitlines():
@@ -152,7 +159,8 @@ def test_the_gate_sees_fewer_tokens_per_round_against_a_stored_baseline(real, se
     lab = real(
         tables="[gate]\nlaunches = 2\nprompts_per_launch = 3",
         texts=texts,
-        target=f"{TARGET}\nraw = true",
+        target=f"{TINY['target']}\nraw = true",
+        drafters=TINY["drafters"].replace("tiny-draft", "tiny"),
     )
     lab.run(server=server)
     cell = lab.gate(lab.out, server=proxy(lab, server, tokens_per_round=0.4))[CELL]
@@ -160,7 +168,7 @@ def test_the_gate_sees_fewer_tokens_per_round_against_a_stored_baseline(real, se
 
 
 def test_bisect_finds_the_build_that_drops_a_drafter(real):
-    lab = real(NGRAM, "[gate]\nlaunches = 2\nprompts_per_launch = 1", texts=TEXTS[:1])
+    lab = real(NGRAM, "[gate]\nlaunches = 2\nprompts_per_launch = 1", "", TEXTS[:1], TINY["target"])
     assert (
         lab.specdec("bisect", NEWEST, "conda:8646", "conda:7126", "--out", lab.out, "-k", "ngram")[
             0
@@ -174,7 +182,7 @@ def test_bisect_finds_the_build_that_drops_a_drafter(real):
 
 
 def test_sampling_and_a_second_turn(real, server):
-    lab = real(decoding="temperature = 0.8\nreasoning = true")
+    lab = real(decoding="temperature = 0.8\nreasoning = true", **TINY)
     lab.prompts(0, {"turns": ["Name a fruit.", "Name another."]})
     cell = lab.run(server=server)[CELL]
     assert (cell["n"], cell["lossless"] in ("identical", "near-tie")) == (2, True)
@@ -182,12 +190,7 @@ def test_sampling_and_a_second_turn(real, server):
 
 def test_replay_predicts_a_real_run(real, server):
     texts = [f"Day {day} of the trip began with" for day in range(10)]
-    lab = real(
-        DRAFTER.replace(SMOL, GPT2),
-        "[ksweep]\nk = [2, 5]",
-        texts=texts,
-        target=TARGET.replace(SMOL, "openai-community/gpt2"),
-    )
+    lab = real(tables="[ksweep]\nk = [2, 5]", texts=[f"{t} {t.split()[1]}" for t in texts], **TINY)
     name = CELL.replace("k3", "k2")
     early = lab.run("ksweep", server=server, precision=0.9)[name]
     measured = lab.run("ksweep", server=server)[name]
@@ -196,13 +199,9 @@ def test_replay_predicts_a_real_run(real, server):
 
 
 def test_tune(real, server):
-    lab = real(
-        NGRAM,
-        texts=[f"{word}, cat, dog, hen, " * 4 + word for word in ("red", "green", "blue", "black")],
-        target=f"{TARGET}\nraw = true",
-    )
+    lab = real(texts=["red", "green", "blue", "black"], **TINY)
     status, _ = lab.specdec(
-        "tune", "--server", server, "--k", "2,4", "--budget", "10s", "--out", lab.out
+        "tune", "--server", server, "--k", "2,4", "--budget", "4s", "--out", lab.out
     )
     found = lab.read("tune.json")["targets"][0]
     assert (status, found["lossless"], "llama-server -m" in found["command"]) == (
@@ -214,16 +213,16 @@ def test_tune(real, server):
 
 def test_every_workload_experiment_on_raw_prompts(real, server):
     tables = "[workload]\nseeds = 1\nsubset = 2\nconcurrency = 2\n"
-    tables += "lengths = [128, 1024]\nlength_prompts = 2"
+    tables += "lengths = [128, '32k']\nlength_prompts = 2"
     texts = ["The cat sat on", "A cat sat upon", "Interest rates rose", "def main():"]
-    lab = real(DRAFTER.replace(SMOL, GPT2), tables, texts=texts, target=TARGET.replace(SMOL, GPT2))
+    lab = real(TINY["drafters"], tables, texts=texts, target=f"{TINY['target']}\nraw = true")
     cells = lab.run("workload", server=server)
     assert len(cells[f"{CELL}-synthetic"]["synthetic"]) == 4
     look_alike = cells[f"{CELL}-diversity"]["selection"]["subsets"]["look-alike"]
     assert set(look_alike) == {"prompts-00000", "prompts-00001"}
     assert cells[f"{CELL}-c2"]["serving"]["users"] == 2
     assert len(cells[f"{CELL}-c2"]["modelled"]) == 8
-    assert [cells[f"{CELL}-len{name}"]["status"] for name in ("128", "1k")] == ["ok", "absent"]
+    assert [cells[f"{CELL}-len{name}"]["status"] for name in ("128", "32k")] == ["ok", "absent"]
 
 
 def test_diverse_selection_by_command_and_by_suite(real):
@@ -268,9 +267,8 @@ def test_the_wheel_runs_in_an_empty_folder(tmp_path):
     )
     python("-m", "pytest_specdec", "init")
     suite = empty / "specdec.toml"
-    suite.write_text(
-        suite.read_text().replace("360M", "135M").replace('["starter"]', '["starter"]\nlimit = 2')
-    )
+    models = re.sub(r"hf:[\w/-]+", str(tiny_models() / "tiny.gguf"), suite.read_text())
+    suite.write_text(models + "\n[measure]\nthreads = 1")
     assert "kept  specdec.toml" in python("-m", "pytest_specdec", "init")
     output = python(
         "-m",

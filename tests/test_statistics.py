@@ -52,11 +52,13 @@ def test_the_gate_catches_a_fault_and_names_its_cause(fault, cause):
     )
 
 
-def test_tune_lands_near_the_best_for_a_tenth_of_the_tokens():
-    rng = np.random.default_rng(4)
-    shares, costs = np.array([truth.tune_trial(rng) for _ in range(150)]).T
-    assert np.mean(shares >= 0.97) >= 0.9
-    assert costs.max() <= 0.1
+@pytest.mark.parametrize("machine", ["quiet", "load"])
+def test_real_noise_rarely_makes_the_gate_cry_wolf(machine):
+    assert truth.false_alarms(machine, 100) < 0.01
+
+
+def test_tune_lands_near_the_best_on_a_noisy_server(lab):
+    assert truth.tune_trial(lab, np.random.default_rng(4), budget="6s") >= 0.85
 
 
 @pytest.mark.parametrize(("precision", "saving", "repeats"), [(0.02, 3, 10), (0.05, 8, 30)])

@@ -167,10 +167,7 @@ def predict_traced(counts: Sample, probes: Sample) -> Prediction | None:
     rows = [row_of[prompt] for prompt in probes.prompt]
     # The server's counters have the last word. A near-tie may send a few replies another way.
     agree = (probes.drafted == counts.drafted[rows]) & (probes.accepted == counts.accepted[rows])
-    sample = replace(
-        counts,
-        speed=speed,
-        launch_noise=Noise(),
-        prediction_noise=noise + probes.with_launch_noise().shared_noise,
-    )
+    # Only what the line leaves unexplained can be a launch's luck.
+    luck = replace(probes, speed=probes.speed * cost_at(depth)).with_launch_noise().shared_noise
+    sample = replace(counts, speed=speed, launch_noise=Noise(), prediction_noise=noise + luck)
     return Prediction(sample, n, bool(agree.mean() >= 0.75))

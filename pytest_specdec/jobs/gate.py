@@ -139,6 +139,7 @@ class GroupGate:
         # A stored speedup is from whole replies, so it is held against those.
         share = 0 if self._stored else _SLICE_SHARE
         group = self._group = self._rig.group([arm for _, arm in self._arms], self._prompts, share)
+        group.slicer.good_enough = settings.tolerance / 10
         once = self._cells[0].setup.decoding.prompt_cache or any(a.remembers for a in group.arms)
         size = min(
             settings.prompts_per_launch, len(prompts) if once else settings.prompts_per_launch

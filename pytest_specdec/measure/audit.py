@@ -145,15 +145,20 @@ class Auditor:
         )
 
 
-def calibrate(target: Endpoint, name: str, prompt: list[int]) -> Calibration:
-    """Decode a little, prefill the same text, and see how far the top two's margin moved."""
+def calibrate(target: Endpoint, name: str, prompt: list[int], cached: bool = True) -> Calibration:
+    """Decode a little, prefill the same text, and see how far the top two's margin moved.
+
+    Some builds crash as they roll a hybrid model's cache back, and need `cached` off.
+    """
     before = target.untimed_tokens
     answer = target.continue_greedily(prompt, _CALIBRATION_TOKENS, top=2)
     tokens, decoded = answer.tokens, answer.top
     shifts: list[float] = []
     # Backwards, so that one prefill's cache serves every probe.
     for index, position in enumerate(sorted(decoded.keys() - {0}, reverse=True)):
-        top = target.top_logprobs(prompt + tokens[:position], _TOP_COUNTS[0], cached=index > 0)
+        top = target.top_logprobs(
+            prompt + tokens[:position], _TOP_COUNTS[0], cached=cached and index > 0
+        )
         best = list(decoded[position].items())[:2]
         if len(best) == 2 and all(token in top for token, _ in best):
             (first, first_logprob), (second, second_logprob) = best

@@ -114,6 +114,8 @@ class AuditQueue:
         with suppress(RequestError):  # the next divergence tries again
             calibration = self._supervisor.attempt(
                 reference,
-                lambda s: calibrate(s.endpoint, prompt, self._prompt_ids(prompt, s.endpoint)),
+                lambda s: calibrate(
+                    s.endpoint, prompt, self._prompt_ids(prompt, s.endpoint), not reference.restarts
+                ),
             )
             self._store.add(reference.run, calibration)

@@ -22,6 +22,7 @@ from pytest_specdec.suite.schema import Measure
 
 _USABLE_MEMORY = 0.9
 _LOADING_SHARE = 0.1
+_SLICING_S = 2  # for each server, however quick the replies were
 _GREEDY_PASS = (1, 4)  # requests in a launch at the least, and in all
 _Outcomes = dict[Arm, dict[str, Record | Failure]]
 
@@ -47,7 +48,7 @@ class Group:
         self._requests = Requests(setup, self._baseline_reply)
         self._timer = Timer(self._supervisor, self._requests)
         self._audits = AuditQueue(self._supervisor, self._audited_ids, settings.resync_every)
-        self._slicer = Slicer(self._supervisor, self._requests, self._rotated)
+        self.slicer = Slicer(self._supervisor, self._requests, self._rotated)
         asked = {"auto": slice_share, "slices": slice_share or 0.25, "replies": 0}[settings.timing]
         self._slice_share = 0 if setup.concurrency else asked
         self._cached = setup.decoding.prompt_cache
@@ -58,7 +59,7 @@ class Group:
     @property
     def slices(self) -> bool:
         return (
-            bool(self._slice_share) and len(self.arms) > 1 and self.together and self._slicer.works
+            bool(self._slice_share) and len(self.arms) > 1 and self.together and self.slicer.works
         )
 
     def _audited_ids(self, name: str, endpoint: Endpoint) -> list[int]:
@@ -187,7 +188,7 @@ class Group:
         self._work_off_audits()
         if share:
             usual, left = spent * share / (1 - share), deadline - time.monotonic()
-            self._slice(arms, max(left, usual / 4) if left < math.inf else max(usual, 1))
+            self._slice(arms, min(max(left, usual / 4), max(usual, _SLICING_S * len(arms))))
         return math.ceil(len(done) / self.block_size)
 
     def narrow(self, seconds: float) -> None:
@@ -208,7 +209,7 @@ class Group:
                 (self._by_id[r.prompt], r) for r in replies.values() if r.prompt in self._by_id
             ]
             self.progress.show("timing rounds")
-            self._slicer.run(running, places, seconds)
+            self.slicer.run(running, places, seconds)
 
     def _is_over(self, arms: list[Arm]) -> bool:
         """Every cell that was to run has failed, or is known to draft nothing."""

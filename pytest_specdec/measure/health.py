@@ -178,7 +178,8 @@ class Health:
             return False
         baseline = self._server(self._arm.baseline, fresh=True).endpoint
         audit = Auditor(baseline, request.ids, _as_record(outcome), _as_record(fresh)).audit(False)
-        noise = calibrate(baseline, subject, self._stresses.subjects["a plain request"].ids)
+        plain = self._stresses.subjects["a plain request"]
+        noise = calibrate(baseline, subject, plain.ids, cached=False)
         if judge([audit], [noise], 1).verdict == "lossy":
             return False
         self._excused.add(tuple(outcome.tokens))

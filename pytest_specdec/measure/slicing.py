@@ -19,7 +19,6 @@ from pytest_specdec.records import Record, Slice
 _PREFILL_PIECES, _PIECE_TOKENS = 2, 32
 _STEPS = 10  # through one reply
 _TURNS = (8, 300)  # in a launch
-_GOOD_ENOUGH = 0.002  # the standard error of one launch
 
 
 class Slicer:
@@ -29,6 +28,7 @@ class Slicer:
         self._supervisor, self._requests, self._rotated = supervisor, requests, rotated
         self._walks = 0
         self.works = True
+        self.good_enough = 0.002  # the standard error of one launch
 
     def run(self, arms: list[Arm], places: Sequence[tuple[Prompt, Record]], seconds: float) -> None:
         """`arms` are running, a baseline first. `places` are its replies."""
@@ -48,7 +48,7 @@ class Slicer:
                     not self.works
                     or time.monotonic() > deadline
                     or count > _TURNS[1]
-                    or _is_settled(timed)
+                    or _is_settled(timed, self.good_enough)
                 ):
                     return
         except (RequestError, ServerError):
@@ -98,7 +98,7 @@ def _reading_s(record: Record) -> float:
     return record.prompt_ms / 1000 * (1 + record.cache_n / max(LEAST_PREFILL, record.prompt_n))
 
 
-def _is_settled(turns: list[dict[Arm, Slice]]) -> bool:
+def _is_settled(turns: list[dict[Arm, Slice]], good_enough: float) -> bool:
     """More turns in this launch would tell nothing that another launch doesn't tell better."""
     if len(turns) < _TURNS[0]:
         return False
@@ -112,6 +112,6 @@ def _is_settled(turns: list[dict[Arm, Slice]]) -> bool:
         squares = sum(len(own) * statistics.pvariance(own) for own in gaps.values())
         drafts = sum(len(own) for size, own in gaps.items() if size)
         unseen = drafts < 3 and any(record.draft_n for record in arm.run.records)
-        if unseen or math.sqrt(squares) / len(turns) > _GOOD_ENOUGH:
+        if unseen or math.sqrt(squares) / len(turns) > good_enough:
             return False
     return True

@@ -1,5 +1,6 @@
 """A llama-server that is a real one behind a proxy, which adds a known fault to drafting cells."""
 
+import os
 import subprocess
 import sys
 
@@ -26,11 +27,13 @@ def with_fault(body, fault, owed):
     tokens = list(reply.tokens)
     if len(tokens) > fault.get("wrong_token_at", 10**9):
         tokens[fault["wrong_token_at"]] = 40000
+        if fault.get("once"):
+            del fault["wrong_token_at"]
     timings = {
         "prompt_n": reply.prompt_n,
         "prompt_ms": reply.prompt_ms,
         "predicted_n": reply.predicted_n,
-        "predicted_ms": reply.predicted_ms * len(rounds) / before * fault.get("round_time", 1),
+        "predicted_ms": reply.predicted_ms * len(rounds) / before,
         "draft_n": sum(size for size, _ in rounds),
         "draft_n_accepted": sum(kept for _, kept in rounds),
     }
@@ -40,7 +43,7 @@ def with_fault(body, fault, owed):
 
 def main(fault):
     arguments = sys.argv[1:]
-    if "--port" not in arguments:
+    if "--port" not in arguments or os.devnull in arguments:
         sys.exit(subprocess.run([fault["real"], *arguments]).returncode)
     at = arguments.index("--port") + 1
     port, arguments[at] = int(arguments[at]), str(free_port())

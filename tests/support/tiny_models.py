@@ -2,7 +2,8 @@
 
 eagle3.gguf, dflash.gguf and dspark.gguf are heads for SmolLM2-135M, and are nearly always wrong.
 hybrid-mtp.gguf is a target of its own: three recurrent layers, an attention layer and an MTP block.
-It writes nonsense, and its MTP block agrees with it on part of the tokens.
+It writes nonsense, and its MTP block agrees with it on part of the tokens. tiny.gguf and
+tiny-draft.gguf are a plain pair of that sort. Those three have a small vocabulary, for speed.
 
 They show what the server does with flags, counters and rollbacks, and nothing about speed.
 """
@@ -21,6 +22,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RNG = np.random.default_rng(0)
 HEADS, KV_HEADS, HEAD_SIZE, FFN = 2, 1, 64, 256
 BLOCK_SIZE = 7
+SMALL_VOCABULARY = 4096
 
 Tensors = dict[str, np.ndarray]
 
@@ -59,8 +61,22 @@ def block(
     return {f"blk.{index}.{name}": tensor for name, tensor in tensors.items()}
 
 
+def tokenizer(source: gguf.GGUFReader, size: int | None = None) -> dict:
+    """Cut to its first `size` tokens, which are the commonest."""
+    found = {k: v.contents() for k, v in source.fields.items() if k.startswith("tokenizer.")}
+    for name in ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type"):
+        found[name] = found[name][:size]
+    kept, merges = set(found["tokenizer.ggml.tokens"]), found["tokenizer.ggml.merges"]
+    return found | {"tokenizer.ggml.merges": [m for m in merges if m.replace(" ", "") in kept]}
+
+
 def start(
-    path: Path, architecture: str, source: gguf.GGUFReader, width: int, blocks: int
+    path: Path,
+    architecture: str,
+    source: gguf.GGUFReader,
+    width: int,
+    blocks: int,
+    vocabulary: int | None = None,
 ) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_context_length(32768)
@@ -72,11 +88,8 @@ def start(
     writer.add_key_length(HEAD_SIZE)
     writer.add_value_length(HEAD_SIZE)
     writer.add_layer_norm_rms_eps(1e-5)
-    for name, field in source.fields.items():
-        if name.startswith("tokenizer."):
-            writer.add_key_value(
-                name, field.contents(), field.types[0], field.types[1] if field.types[1:] else None
-            )
+    for name, value in tokenizer(source, vocabulary).items():
+        writer.add_key_value(name, value, *source.fields[name].types[:2])
     return writer
 
 
@@ -118,18 +131,32 @@ def write_heads(source: gguf.GGUFReader, out: Path) -> None:
         save(writer, common | layer | extra | {"enc.output_norm.weight": ones(width)})
 
 
-def write_hybrid(source: gguf.GGUFReader, out: Path) -> None:
-    """The next token depends mostly on the last one, which the MTP block sees."""
-    width, state, gain = 128, 64, 0.08
-    tokens = source.fields["tokenizer.ggml.tokens"].contents()
+def words_only(source: gguf.GGUFReader, width: int) -> Tensors:
+    """The two ends of a model that writes only whole words."""
+    tokens = tokenizer(source, SMALL_VOCABULARY)["tokenizer.ggml.tokens"]
     is_word = np.array(
         [token[0] == "Ġ" and token[1:].isascii() and token[1:].isalpha() for token in tokens]
     )
-    tensors = {
-        "token_embd.weight": matrix(len(tokens), width, width**0.5).astype(np.float16),
-        "output.weight": (matrix(len(tokens), width, 4) * is_word[:, None]).astype(np.float16),
+    return {
+        "token_embd.weight": matrix(len(tokens), width, width**0.5),
+        "output.weight": matrix(len(tokens), width, 4) * is_word[:, None],
         "output_norm.weight": ones(width),
     }
+
+
+def write_pair(source: gguf.GGUFReader, out: Path) -> None:
+    """They share their ends, and differ in the one layer between."""
+    width, gain = 128, 0.15
+    ends = words_only(source, width)
+    for name in ("tiny", "tiny-draft"):
+        layer = block(0, width, attention(width, width, gain=gain), gain=gain)
+        save(start(out / f"{name}.gguf", "llama", source, width, 1, SMALL_VOCABULARY), ends | layer)
+
+
+def write_hybrid(source: gguf.GGUFReader, out: Path) -> None:
+    """The next token depends mostly on the last one, which the MTP block sees."""
+    width, state, gain = 128, 64, 0.08
+    tensors = words_only(source, width)
     for index in range(3):
         recurrent = {
             "attn_qkv.weight": matrix(4 * state, width),
@@ -152,7 +179,7 @@ def write_hybrid(source: gguf.GGUFReader, out: Path) -> None:
         mixer = attention(width, width, gated=True, gain=gain) | head_norms() | extra
         tensors |= block(index, width, mixer, "post_attention_norm", gain)
 
-    writer = start(out / "hybrid-mtp.gguf", "qwen35", source, width, 5)
+    writer = start(out / "hybrid-mtp.gguf", "qwen35", source, width, 5, SMALL_VOCABULARY)
     writer.add_rope_dimension_count(16)
     writer.add_rope_dimension_sections([3, 3, 2, 0])
     writer.add_nextn_predict_layers(1)
@@ -175,5 +202,6 @@ def tiny_models() -> Path:
         reader = gguf.GGUFReader(smol)
         write_heads(reader, folder)
         write_hybrid(reader, folder)
+        write_pair(reader, folder)
 
     return cached(cache_dir() / "models" / f"tiny-{file_sha256(Path(__file__))[:8]}", write)

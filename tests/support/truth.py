@@ -1,18 +1,22 @@
 """Simulations from known truth, for the tests and for scripts/simulate.py."""
 
+import json
 import math
 from functools import cache
 
 import numpy as np
 
-from pytest_specdec.analysis import race
 from pytest_specdec.analysis.changes import Changes
 from pytest_specdec.analysis.figures import cell_figures
 from pytest_specdec.analysis.gate_rule import judge_group
 from pytest_specdec.analysis.lossless import judge
 from pytest_specdec.analysis.sample import Sample
+from pytest_specdec.jobs.tune_grid import DEFAULT_K
 from pytest_specdec.records import Audit, Calibration, Divergence, GateRule
+from tests.support.lab import ROOT, SOLO
 from tests.support.standin import play_rounds
+
+GATE_NOISE = ROOT / "tests" / "data" / "gate-noise.jsonl"
 
 PROMPT_SD, LAUNCH_SD = 0.095, 0.028  # of a pair
 
@@ -107,7 +111,7 @@ def lossy_rate(prompts, wrong=None, repeats=500, seed=2):
 def gate_trials(repeats, round_time=1.0, per_round=1.0, decode=1.0, seed=3):
     """Two groups of a baseline and four cells; the fault is in one cell, or for decode one group.
 
-    Yields the verdicts, and the cells that a 5% limit on mean time would fail in the first launch.
+    Yields the verdicts, and the cells that a 5% limit on the mean time of all 120 would fail.
     """
     rng, launch = np.random.default_rng(seed), np.repeat(np.arange(10), 12)
     rule = GateRule(cells=10)
@@ -137,44 +141,45 @@ def gate_trials(repeats, round_time=1.0, per_round=1.0, decode=1.0, seed=3):
                     speed=speed,
                     prefill=noise(),
                 )
-                naive[name] = np.exp(-speed[:12]).mean() > 1.05
+                naive[name] = np.exp(-speed).mean() > 1.05
             verdicts |= judge_group(cells, f"{group}0", rule, finished=True)
         yield verdicts, naive
 
 
-def tune_trial(rng, prompts=180):
-    """Two drafters × k 1 to 8 × two p-mins. Returns the pick's share of the best, and its cost."""
-    difficulty, tokens = rng.normal(0, 0.1, prompts), np.full(prompts, 255.0)
-    truth = []
-    for _ in range(2):
-        agreement, draft_cost = rng.uniform(0.6, 0.85), rng.uniform(0.05, 0.25)
-        chance = np.clip(agreement + difficulty + rng.normal(0, 0.04, prompts), 0.05, 0.98)
-        for k in range(1, 9):
-            for kept, spent in ((1, 1), (0.88, 0.75)):  # p-min gives up tokens and saves time
-                accepted = kept * sum(chance**i for i in range(1, k + 1))
-                cost = (1 + spent * k * (draft_cost + 0.04)) * rng.normal(1, 0.02)
-                truth.append((1 + accepted) * rng.normal(1, 0.03, prompts) / cost)
-    best = [1 / np.mean(1 / speed) for speed in truth]
-    runners, speeds, base, requests = list(range(32)), {i: [] for i in range(32)}, [], 1
-    size = race.PROMPTS_PER_LAUNCH
+def false_alarms(machine, repeats, tolerance=0.05, seed=4):
+    """The share of gates that cry wolf, on ten launches drawn from real ones of one build."""
+    rows = [json.loads(line) for line in GATE_NOISE.read_text().splitlines()]
+    rows, rng = [row for row in rows if row["machine"] == machine], np.random.default_rng(seed)
 
-    def timed(speed):
-        return speed * np.exp(
-            rng.normal(0, PROMPT_SD / 2**0.5, size) + rng.normal(0, LAUNCH_SD / 2**0.5)
+    def changes():
+        drawn = [rows[index] for index in rng.integers(len(rows), size=10)]
+        launch = np.repeat(np.arange(10), [len(row["speed"]) for row in drawn])
+        rounds, prefill = np.array([row["sliced"] for row in drawn], float).T
+        return Changes(
+            launch=launch,
+            prompt=np.arange(len(launch)),
+            per_round=np.zeros(len(launch)),
+            speed=np.concatenate([row["speed"] for row in drawn]),
+            prefill=np.concatenate([row["prefill"] for row in drawn]),
+            sliced_rounds=rounds,
+            sliced_prefill=prefill,
         )
 
-    for heat in race.heats(32):
-        runners = runners[: heat.runners]
-        for _ in range(heat.launches):
-            for index in runners:
-                speeds[index].extend(timed(truth[index][len(base) : len(base) + size]))
-            base.extend(timed(np.ones(size)))
-            requests += (size + 8 / 256) * (len(runners) + 1)  # with the warm-up
-        n = len(base)
-        same = tokens[:n], tokens[:n], tokens[:n]
-        launch = np.arange(n) // size
-        runners = race.ranked(
-            {i: sample_of(*same, np.array(speeds[i]), np.array(base), launch) for i in runners}
-        )
-    requests += 2 * race.CONFIRM_LAUNCHES * (size + 8 / 256)
-    return best[runners[0]] / max(best), requests / (33 * prompts)
+    rule = GateRule(cells=2, tolerance=tolerance)
+    runs = (judge_group({"a": changes(), "b": changes()}, "a", rule, True) for _ in range(repeats))
+    return np.mean([any(cell.verdict == "regressed" for cell in run.values()) for run in runs])
+
+
+def tune_trial(lab, rng, budget="12s"):
+    """`specdec tune` on the stand-in. Returns its choice's share of the best k's true speed."""
+    agreement, ms_per_k = round(rng.uniform(0.6, 0.85), 2), rng.uniform(1.5, 5)
+    noise = {"noise_sd": PROMPT_SD / 2**0.5, "launch_sd": LAUNCH_SD / 2**0.5}
+    lab.build(agreement=agreement, round_ms=20.0, ms_per_k=ms_per_k, journal=False, **noise)
+    lab.prompts(96)
+    lab.suite(decoding="max_tokens = 96")
+    lab.specdec("tune", "--p-min", "0", "--budget", budget, "--out", lab.out)
+    reply_ms = {SOLO: 95 * 20.0} | {
+        f"t-small-k{k}": population(96, k, agreement, size=1000)[1].mean() * (20 + ms_per_k * k)
+        for k in DEFAULT_K
+    }
+    return min(reply_ms.values()) / reply_ms[lab.read("tune.json")["targets"][0]["choice"]]
