@@ -88,7 +88,14 @@ def keep_noise(folder, machine):
             row = {
                 "speed": found.speed[found.launch == launch],
                 "prefill": found.prefill[found.launch == launch],
-                "sliced": [found.sliced_rounds[launch], found.sliced_prefill[launch]],
+                "sliced": [
+                    own[launch]
+                    for own in (
+                        found.sliced_rounds,
+                        found.sliced_scatter**0.5,
+                        found.sliced_prefill,
+                    )
+                ],
             }
             row = {key: np.round(values, 4).tolist() for key, values in row.items()}
             with GATE_NOISE.open("a") as file:

@@ -58,9 +58,9 @@ def tune():
 
 def recorded():
     for machine in ("quiet", "load"):
-        for tolerance in (0.05, 0.02):
-            share = truth.false_alarms(machine, 1000, tolerance)
-            print(f"{machine}, tolerance {tolerance:.0%}: a false alarm in {share:.1%} of runs")
+        for tolerance, luck in ((0.05, 0), (0.02, 0), (0.05, truth.LAUNCH_SD)):
+            share = truth.false_alarms(machine, 1000, tolerance, luck)
+            print(f"{machine}, tolerance {tolerance:.0%}, added launch sd {luck}: {share:.1%}")
 
 
 def precision():

@@ -12,16 +12,19 @@ from numpy.typing import NDArray
 from pytest_specdec.analysis.intervals import Floats, Noise
 from pytest_specdec.analysis.sample import Pair
 from pytest_specdec.analysis.slices import (
+    PARTS,
     SlicePair,
     Timing,
     disagrees,
     prefill_gain,
     round_time_gain,
+    round_time_scatter,
 )
 from pytest_specdec.records import StoredCell
 
 Estimate = tuple[float, Noise]
 _ENOUGH_LAUNCHES = 4
+_LEAST_LUCK = 0.25  # between launches, as a share of the variance within one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,7 @@ class Changes:
     stored_launches: float = math.inf
     # From slices, one for each launch. NaN where they can't tell.
     sliced_rounds: Floats = field(default_factory=lambda: np.zeros(0))
+    sliced_scatter: Floats = field(default_factory=lambda: np.zeros(0))  # their variances
     sliced_prefill: Floats = field(default_factory=lambda: np.zeros(0))
 
     @classmethod
@@ -49,6 +53,7 @@ class Changes:
         ]
         return cls(
             sliced_rounds=np.array([round_time_gain(*own) for own in launches]),
+            sliced_scatter=np.array([round_time_scatter(*own) for own in launches]),
             sliced_prefill=np.array([prefill_gain(*own) for own in launches]),
             launch=_in_order([new.launch for new, _ in pairs]),
             prompt=_in_order([new.content for new, _ in pairs]),
@@ -97,7 +102,13 @@ class Changes:
             return self.over_launches(self.speed, look)
         rounds = self.sliced_rounds[:look]
         rounds = rounds[np.isfinite(rounds)]
-        return counts + float(rounds.mean()), noise + Noise.of_mean(rounds)
+        between, scatter = Noise.of_mean(rounds), self.sliced_scatter[:look]
+        if len(scatter := scatter[np.isfinite(scatter)]) > 2:
+            # A few launches say little of their own spread, and their parts say most of it.
+            within = Noise(float(scatter.mean()) / len(rounds), (PARTS - 1) * len(scatter))
+            luck = max(between.variance - within.variance, _LEAST_LUCK * within.variance)
+            between = within + Noise(luck, between.df)
+        return counts + float(rounds.mean()), noise + between
 
     def first_token(self, look: int) -> Estimate:
         assert self.prefill is not None

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from pytest_specdec.records import Record, Run, Slice
 
 LONGEST_DRAFT = 16  # a slice with room for more would be too long to share the noise
 LEAST_PREFILL = 16  # tokens
+PARTS = 4  # of a launch
 _LEAST_ROUNDS = 3  # of one draft length
 _STALL = math.log(3)  # a round so far from its like is left to the whole replies
 _METHOD_ERROR = Noise(0.01**2)  # of a slice against the same rounds in a whole reply
@@ -126,6 +128,14 @@ def round_time_gain(slices: Sequence[SlicePair], replies: Sequence[Pair]) -> flo
     shares = {True: drafting + 1e-6, False: 1 - drafting + 1e-6}
     weights = [shares[kind] * float(np.median(times[kind])) for kind in gains]
     return float(np.average([steady_mean(own) for own in gains.values()], weights=weights))
+
+
+def round_time_scatter(slices: Sequence[SlicePair], replies: Sequence[Pair]) -> float:
+    """The variance of `round_time_gain`, from the parts of its launch. NaN if they are too short."""
+    timed = [pair for pair in slices if pair[0].round_ms and pair[1].round_ms]
+    ends = np.linspace(0, len(timed), PARTS + 1).astype(int)
+    gains = [round_time_gain(timed[start:end], replies) for start, end in pairwise(ends)]
+    return Noise.of_mean(np.array(gains)).variance
 
 
 def prefill_gain(slices: Sequence[SlicePair], replies: Sequence[Pair]) -> float:

@@ -161,12 +161,10 @@ class GroupGate:
                     self._index.conclude(entry, arm)
             wanted = {cell.id for cell in self._judge(finished=False) if is_open(cell)}
             loading = sum(arm.run.launches[-1].load_s for arm in arms if arm.run.launches)
-            slot = max(slot, min(3 * loading, seconds / _LEAST_LAUNCHES))
-            shortest = loading + max(0, time.monotonic() - began - loading) / max(1, done)
-            shortest = (
-                min(shortest, 0.6 * slot) if group.slices and slot > 3 * loading else shortest
-            )
-            if not wanted or time.monotonic() + shortest > deadline:
+            took = time.monotonic() - began
+            shortest = loading + max(0, took - loading) / max(1, done)
+            slot = max(slot, min(max(3 * loading, shortest), seconds / _LEAST_LAUNCHES))
+            if not wanted or time.monotonic() + (0.6 if group.slices else 1) * shortest > deadline:
                 return
 
     def plainest_prompt(self, cell: Cell) -> list[int]:

@@ -188,7 +188,7 @@ class Group:
         self._work_off_audits()
         if share:
             usual, left = spent * share / (1 - share), deadline - time.monotonic()
-            self._slice(arms, min(max(left, usual / 4), max(usual, _SLICING_S * len(arms))))
+            self._slice(arms, min(max(left, usual / 2), max(usual, _SLICING_S * len(arms))))
         return math.ceil(len(done) / self.block_size)
 
     def narrow(self, seconds: float) -> None:
@@ -204,10 +204,8 @@ class Group:
     def _slice(self, arms: list[Arm], seconds: float) -> None:
         running = [arm for arm in arms if arm in self._supervisor.pool.running]
         if len(running) > 1 and running[0].cell.is_baseline:
-            replies = {r.content: r for r in running[0].run.records[-48:] if r.variant == "real"}
-            places = [
-                (self._by_id[r.prompt], r) for r in replies.values() if r.prompt in self._by_id
-            ]
+            recent = (r for r in running[0].run.records[-48:] if r.variant == "real")
+            places = [(self._by_id[r.prompt], r) for r in recent if r.prompt in self._by_id]
             self.progress.show("timing rounds")
             self.slicer.run(running, places, seconds)
 

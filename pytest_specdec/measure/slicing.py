@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 
 from pytest_specdec.analysis.slices import LEAST_PREFILL, LONGEST_DRAFT
 from pytest_specdec.engine import Request
@@ -35,19 +36,21 @@ class Slicer:
         deadline, timed = time.monotonic() + seconds, list[dict[Arm, Slice]]()
         # Room for the longest draft: the first token is the prefill's, and the last the target's.
         length = max(3, *(arm.k for arm in arms if arm.k <= LONGEST_DRAFT)) + 2
-        places = [(p, r) for p, r in places if _reading_s(r) * len(arms) < seconds / 3]
+        # The latest reply's prompt is still cached, so it costs nothing to start there.
+        quick = [(p, r) for p, r in places[:-1] if _reading_s(r) * len(arms) < seconds / 3]
+        places = [*places[-1:], *quick]
         turns = self._turns(arms, places, length) if places else iter(())
         try:
-            for count, pieces in enumerate(turns):
+            for turn, pieces in enumerate(turns):
                 for arm, piece in pieces.items():
-                    own = replace(piece, launch=self._supervisor.launch, turn=count)
+                    own = replace(piece, launch=self._supervisor.launch, turn=turn)
                     self._supervisor.pool.store.add(arm.run, own)
                 timed += [pieces] * all(piece.round_ms for piece in pieces.values())
-                self.works = bool(timed) or count < 4 * _TURNS[0]
+                self.works = bool(timed) or turn < 4 * _TURNS[0]
                 if (
                     not self.works
                     or time.monotonic() > deadline
-                    or count > _TURNS[1]
+                    or turn > _TURNS[1]
                     or _is_settled(timed, self.good_enough)
                 ):
                     return
@@ -58,32 +61,23 @@ class Slicer:
         self, arms: list[Arm], places: Sequence[tuple[Prompt, Record]], length: int
     ) -> Iterator[dict[Arm, Slice]]:
         """Always forward, so that nothing is rolled back and a drafter sees no text twice."""
-        while True:
+        for walk in count():
+            self._walks += bool(walk)
             lap, index = divmod(self._walks, len(places))
-            self._walks += 1
-            prompt, reply = places[index]
+            prompt, reply = places[index if walk else 0]
             whole = self._requests.of(prompt, self._supervisor.pool.running[arms[0]].endpoint)
             skipped = lap * 7 * length % max(1, len(reply.tokens) - 2 * length)
-            ids, left = whole.ids + reply.tokens[:skipped], len(reply.tokens) - skipped
+            ids = whole.ids + reply.tokens[:skipped]
             ends = [len(ids) - _PIECE_TOKENS * back for back in reversed(range(_PREFILL_PIECES))]
-            for number, end in enumerate(
-                [end for end in ends[:-1] if end >= LEAST_PREFILL] + ends[-1:]
-            ):
-                piece = Request(
-                    ids=ids[:end],
-                    max_tokens=1,
-                    sampling=whole.sampling,
-                    cached=whole.cached or number > 0,
-                )
+            for end in [end for end in ends[:-1] if end >= LEAST_PREFILL] + ends[-1:]:
+                piece = Request(ids=ids[:end], max_tokens=1, sampling=whole.sampling, cached=True)
                 pieces, tokens = self._turn(arms, piece)
                 yield pieces
-            for _ in range(min(_STEPS, math.ceil(left / length))):
+            for _ in range(_STEPS):
                 if not tokens:
                     break
                 ids = ids + tokens
-                pieces, tokens = self._turn(
-                    arms, replace(piece, ids=ids, max_tokens=length, cached=True)
-                )
+                pieces, tokens = self._turn(arms, replace(piece, ids=ids, max_tokens=length))
                 yield pieces
 
     def _turn(self, arms: list[Arm], request: Request) -> tuple[dict[Arm, Slice], list[int]]:

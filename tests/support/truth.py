@@ -146,7 +146,7 @@ def gate_trials(repeats, round_time=1.0, per_round=1.0, decode=1.0, seed=3):
         yield verdicts, naive
 
 
-def false_alarms(machine, repeats, tolerance=0.05, seed=4):
+def false_alarms(machine, repeats, tolerance=0.05, launch_sd=0, seed=4):
     """The share of gates that cry wolf, on ten launches drawn from real ones of one build."""
     rows = [json.loads(line) for line in GATE_NOISE.read_text().splitlines()]
     rows, rng = [row for row in rows if row["machine"] == machine], np.random.default_rng(seed)
@@ -154,14 +154,15 @@ def false_alarms(machine, repeats, tolerance=0.05, seed=4):
     def changes():
         drawn = [rows[index] for index in rng.integers(len(rows), size=10)]
         launch = np.repeat(np.arange(10), [len(row["speed"]) for row in drawn])
-        rounds, prefill = np.array([row["sliced"] for row in drawn], float).T
+        rounds, scatter, prefill = np.array([row["sliced"] for row in drawn], float).T
         return Changes(
             launch=launch,
             prompt=np.arange(len(launch)),
             per_round=np.zeros(len(launch)),
             speed=np.concatenate([row["speed"] for row in drawn]),
             prefill=np.concatenate([row["prefill"] for row in drawn]),
-            sliced_rounds=rounds,
+            sliced_rounds=rounds + rng.normal(0, launch_sd, 10),
+            sliced_scatter=scatter**2,
             sliced_prefill=prefill,
         )
 
