@@ -1,6 +1,7 @@
-"""The gate on a real server: python -m scripts.real_gate PART [RUNS] [slices|replies]
+"""The gate on a real server: python -m scripts.real_gate PART [RUNS] [METHOD] [SIZE]
 
 PART is same, load, slower, smallest or bisect. `slower` and `bisect` need Linux and cc.
+METHOD is slices or replies, and SIZE is the target's: 360M or 135M.
 `same` and `load` add their launches to the noise that scripts.simulate draws from.
 """
 
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +27,7 @@ from pytest_specdec.jobs.options import Options
 from pytest_specdec.report.table import estimate
 from pytest_specdec.store import Index, LocalFiles, Store
 from pytest_specdec.suite import cells_of
-from scripts.common import SERVER, SMOL, run, suite_of
+from scripts.common import SERVER, SMOL, run, smol, suite_of
 from tests.support.truth import GATE_NOISE
 
 SLOWER_BY = 0.04
@@ -61,9 +63,9 @@ def build(folder, slower_by=0):
     return str(script)
 
 
-def gate_suite(timing, **gate):
-    decoding = {"max_tokens": 32, "ctx": 512}
-    return suite_of(target=SMOL, decoding=decoding, measure={"timing": timing}, gate=gate)
+def gate_suite(timing, size, **gate):
+    tables = {"decoding": {"max_tokens": 32, "ctx": 512}, "measure": {"timing": timing}}
+    return suite_of(target=SMOL | smol(size), gate=gate, **tables)
 
 
 def gate(folder, suite, server=SERVER, against=SERVER):
@@ -102,30 +104,30 @@ def keep_noise(folder, machine):
                 print(json.dumps({"machine": machine, **row}).replace("NaN", "null"), file=file)
 
 
-def same(folder, timing):
-    gate(folder, gate_suite(timing, budget=120))
+def same(folder, suite_with):
+    gate(folder, suite_with(budget=120))
     keep_noise(folder, "quiet")
 
 
-def load(folder, timing):
+def load(folder, suite_with):
     with bursty_load():
-        gate(folder, gate_suite(timing, budget=60))
+        gate(folder, suite_with(budget=30))
     keep_noise(folder, "load")
 
 
-def slower(folder, timing):
-    suite = gate_suite(timing, budget=120, tolerance=0.02)
+def slower(folder, suite_with):
+    suite = suite_with(budget=120, tolerance=0.02)
     gate(folder / "out", suite, build(folder / "new", SLOWER_BY), build(folder / "old"))
 
 
-def smallest(folder, timing):
+def smallest(folder, suite_with):
     """A tolerance that can't be met keeps the gate going for its whole budget."""
-    gate(folder, gate_suite(timing, budget=180, tolerance=0.0001))
+    gate(folder, suite_with(budget=180, tolerance=0.0001))
 
 
-def bisection(folder, timing):
+def bisection(folder, suite_with):
     builds = [build(folder / f"build-{n}", SLOWER_BY * (n >= 6)) for n in range(1, 9)]
-    suite, began = gate_suite(timing, budget=120, tolerance=0.02), time.monotonic()
+    suite, began = suite_with(budget=120, tolerance=0.02), time.monotonic()
     with scratch_job(suite, Options(server=builds[-1], against=builds[0])) as job:
         found = bisect(job, cells_of(suite, "regression"), builds)
     named = found and Path(found.first_bad).parent.name
@@ -134,7 +136,7 @@ def bisection(folder, timing):
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (same, load, slower, smallest)} | {"bisect": bisection}
-    name, runs, timing = [*sys.argv[1:], *[None, 1, "slices"][len(sys.argv) - 1 :]]
+    name, runs, *setting = [*sys.argv[1:], *[None, 1, "slices", "360M"][len(sys.argv) - 1 :]]
     for _ in range(int(runs)):
         with tempfile.TemporaryDirectory() as scratch:
-            parts[name](Path(scratch), timing)
+            parts[name](Path(scratch), partial(gate_suite, *setting))

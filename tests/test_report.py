@@ -114,7 +114,7 @@ def test_a_folder_without_results_is_told(lab):
 
 
 def test_the_committed_example_of_format_1_opens_whole(lab):
-    shutil.copytree(ROOT / "reports" / "example", lab.out)
+    shutil.copytree(ROOT / "tests" / "data" / "format1" / "real", lab.out)
     stored = lab.cells()
     assert lab.specdec("report", lab.out)[0] == 0
     keys = ("status", "n", "draft_n_accepted", "lossless")

@@ -131,7 +131,7 @@ def round_time_gain(slices: Sequence[SlicePair], replies: Sequence[Pair]) -> flo
 
 
 def round_time_scatter(slices: Sequence[SlicePair], replies: Sequence[Pair]) -> float:
-    """The variance of `round_time_gain`, from the parts of its launch. NaN if they are too short."""
+    """The variance of `round_time_gain`, from its launch's parts. NaN if they are too short."""
     timed = [pair for pair in slices if pair[0].round_ms and pair[1].round_ms]
     ends = np.linspace(0, len(timed), PARTS + 1).astype(int)
     gains = [round_time_gain(timed[start:end], replies) for start, end in pairwise(ends)]
