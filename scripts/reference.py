@@ -12,8 +12,8 @@ from pytest_specdec.plugin import options
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 OPENING = """# Reference
 
-This page is generated from the code. The [suite keys](suites.md), the [fixtures](running.md) and the
-[formats](results.md) have pages of their own. `pytest-specdec` is a second name for `specdec`.
+This page is generated from the code. The [suite keys](suites.md), the [fixtures](running.md) and
+the [formats](results.md) have pages of their own. `pytest-specdec` is a second name for `specdec`.
 Every command takes `-v`, which shows launches, requests and every table."""
 
 

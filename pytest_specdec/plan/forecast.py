@@ -37,7 +37,8 @@ class Forecast:
         sizes = [file.bytes for file in self.downloads]
         parts = [f"{sum(filter(None, sizes)) / 1e9:.1f} GB"] * any(sizes)
         parts += [f"{sizes.count(None)} files of unknown size"] * (None in sizes)
-        return f"{self.cells} cell{'s' * (self.cells != 1)}, {' and '.join(parts) or 'nothing'} to download"
+        cells = f"{self.cells} cell{'s' * (self.cells != 1)}"
+        return f"{cells}, {' and '.join(parts) or 'nothing'} to download"
 
     def __str__(self) -> str:
         return f"{self.download}; up to {self.requests:,} requests"

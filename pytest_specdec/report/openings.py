@@ -19,7 +19,7 @@ from pytest_specdec.report.sentences import (
 from pytest_specdec.report.study_tables import ALL, main_campaign, status_word
 from pytest_specdec.report.table import estimate
 
-_BARS = 24
+_BARS, _DOMAIN_BARS = 24, 4
 
 
 def openings(summary: Summary) -> list[Opening]:
@@ -50,21 +50,23 @@ def openings(summary: Summary) -> list[Opening]:
 
 
 def _time_saved(cells: list[CellResult]) -> Chart | None:
-    def bar(cell: CellResult) -> Bar:
-        word = status_word(cell) if cell.status != "ok" else pays_word(cell.advised)
+    def bars_of(cell: CellResult) -> list[Bar]:
+        label, own = cell.id + "†" * cell.predicted, cell.advised
+        word = status_word(cell) if cell.status != "ok" else pays_word(own)
         if cell.status == "ok" and not is_sound(cell):
             word = "lossy" if cell.lossless == "lossy" else "at fault"
-        return Bar(
-            cell.id + "†" * cell.predicted,
-            cell.advised.time_saved,
-            cell.advised.time_saved_ci,
-            word,
-        )
+        domains = cell.domains_without_loops if cell.loops else cell.by_domain
+        has_room = is_sound(cell) and 1 < len(domains) <= _DOMAIN_BARS / len(drafters)
+        return [Bar(label, own.time_saved, own.time_saved_ci, word)] + [
+            Bar(f"… on {name}", part.time_saved, part.time_saved_ci, pays_word(part))
+            for name, part in domains.items()
+            if has_room
+        ]
 
     drafters = [cell for cell in cells if not cell.is_baseline]
     best = sorted(drafters, key=lambda cell: -(cell.advised.wall_speedup or 0))[:_BARS]
     more = f", the best {_BARS} of {len(drafters)}" * (len(drafters) > _BARS)
-    bars = [bar(cell) for cell in drafters if any(cell is own for own in best)]
+    bars = [bar for c in drafters if any(c is own for own in best) for bar in bars_of(c)]
     return Chart(title=f"Time saved{more}", bars=bars) if bars else None
 
 
