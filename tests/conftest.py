@@ -4,6 +4,7 @@ from contextlib import nullcontext
 import pytest
 from hypothesis import settings
 
+from pytest_specdec.engines.llamacpp.locate import find_build
 from tests.support.lab import Lab
 from tests.support.real import NEWEST, RECENT
 from tests.support.tiny_models import tiny_models
@@ -37,7 +38,8 @@ def lab(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=[NEWEST, *filter(None, [RECENT])], ids=lambda s: s if s == NEWEST else "own")
-def server(request):
+def server(request, tmp_path):
+    find_build(request.param, tmp_path)  # the installer's threads don't survive a fork
     return request.param
 
 

@@ -114,7 +114,7 @@ def test_one_fast_prompt_doesnt_make_a_drafter_pay(lab):
     cell = lab.run()[CELL]
     assert (cell["speedup"] > 1.4, cell["wall_speedup"] < 1.05) == (True, True)
     assert "No drafter clearly pays" in lab.printed
-    assert "all: no drafter" in (lab.out / "report.md").read_text()
+    assert "Use no drafter" in (lab.out / "report.md").read_text()
 
 
 @pytest.mark.parametrize(

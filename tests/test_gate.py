@@ -72,7 +72,9 @@ def test_it_measures_anew_with_each_sides_own_arguments(lab):
 
 def test_noise_takes_every_launch_and_ends_inconclusive(lab):
     lab.build(noise_sd=0.25, launch_sd=0.1)
-    lab.suite(tables=SHORT + "tolerance = 0.001\nprompts_per_launch = 2")
+    lab.suite(
+        tables=SHORT + 'tolerance = 0.001\nprompts_per_launch = 2\n[measure]\ntiming = "replies"'
+    )
     cells = lab.gate("build").values()
     unclear = [cell for cell in cells if cell["verdict"] == "inconclusive"]
     assert unclear

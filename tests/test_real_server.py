@@ -91,6 +91,7 @@ def test_a_converted_model_tokenizes_and_speaks_as_the_original(tmp_path, repo, 
 
 @pytest.mark.parametrize("build", [NEWEST, "conda:8646", "conda:7126", *filter(None, [RECENT])])
 def test_one_suite_runs_on_every_build(real, build):
+    find_build(build, ROOT)  # the installer's threads don't survive a fork
     eagle = DRAFTER.replace("small", "eagle") + 'kind = "eagle3"\n'
     lab = real(DRAFTER + NGRAM + eagle * (build != RECENT), texts=TEXTS[:2])
     status, output = lab.pytest("-m", "final or curves", f"--specdec-server={build}")
@@ -268,7 +269,7 @@ def test_the_wheel_runs_in_an_empty_folder(tmp_path):
     python("-m", "pytest_specdec", "init")
     suite = empty / "specdec.toml"
     models = re.sub(r"hf:[\w/-]+", str(tiny_models() / "tiny.gguf"), suite.read_text())
-    suite.write_text(models + "\n[measure]\nthreads = 1")
+    suite.write_text(models.replace("[measure]", "[measure]\nthreads = 1"))
     assert "kept  specdec.toml" in python("-m", "pytest_specdec", "init")
     output = python(
         "-m",

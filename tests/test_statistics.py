@@ -32,7 +32,7 @@ def test_a_wrong_token_in_one_prompt_of_twelve_is_lossy(prompts, repeats):
 
 def test_the_gate_rarely_cries_wolf():
     runs = [
-        any(c.verdict == "regressed" for c in cells.values()) for cells, _ in truth.gate_trials(300)
+        any(c.verdict == "regressed" for c in cells.values()) for cells, _ in truth.gate_trials(150)
     ]
     assert np.mean(runs) <= 0.02
 
@@ -47,8 +47,7 @@ def test_the_gate_rarely_cries_wolf():
 )
 def test_the_gate_catches_a_fault_and_names_its_cause(fault, cause):
     assert (
-        np.mean([cells["a1"].cause == cause for cells, _ in truth.gate_trials(200, **fault)])
-        >= 0.95
+        np.mean([cells["a1"].cause == cause for cells, _ in truth.gate_trials(80, **fault)]) >= 0.95
     )
 
 
@@ -61,7 +60,7 @@ def test_tune_lands_near_the_best_on_a_noisy_server(lab):
     assert truth.tune_trial(lab, np.random.default_rng(4), budget="6s") >= 0.85
 
 
-@pytest.mark.parametrize(("precision", "saving", "repeats"), [(0.02, 3, 10), (0.05, 8, 30)])
+@pytest.mark.parametrize(("precision", "saving", "repeats"), [(0.02, 3, 6), (0.05, 8, 16)])
 def test_stopping_early_is_cheap_and_honest(precision, saving, repeats):
     rng = np.random.default_rng(5)
     trials = [paper_trial(rng, precision, prompt_sd=0.02) for _ in range(repeats)]

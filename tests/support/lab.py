@@ -68,15 +68,15 @@ def write_program(folder, module, settings):
 def write_standin(folder, **truth):
     """The shell gives the answers that never change, in a tenth of Python's time."""
     path = write_program(folder, "standin", truth)
-    (folder / "help.txt").write_text(help_text(truth))
     devices = shlex.quote("\n  ".join(["Available devices:", *truth.get("devices", [])]))
-    path.write_text(
-        "#!/bin/sh\n"
-        f'""":"\ncase "$1" in\n'
-        f'--help) cat "${{0%/*}}/help.txt"; exit {truth.get("help_status", 0)};;\n'
+    shown, status = shlex.quote(help_text(truth)), truth.get("help_status", 0)
+    shell = (
+        f'case "$1" in\n--help) printf %s {shown}; exit {status};;\n'
         f"--list-devices) echo {devices}; exit;;\nesac\n"
-        f'exec {shlex.quote(sys.executable)} -S "$0" "$@"\n"""\n{path.read_text()}'
+        f'exec {shlex.quote(sys.executable)} -S "$0" "$@"\n'
     )
+    # To Python, the shell's part is a string.
+    path.write_text(f'#!/bin/sh\n""":"\n{shell}"""\n{path.read_text()}')
     return path
 
 

@@ -152,7 +152,7 @@ def false_alarms(machine, repeats, tolerance=0.05, launch_sd=0, seed=4):
     rows, rng = [row for row in rows if row["machine"] == machine], np.random.default_rng(seed)
 
     def changes():
-        drawn = [rows[index] for index in rng.integers(len(rows), size=10)]
+        drawn = [rows[index] for index in rng.choice(len(rows), 10, replace=False)]
         launch = np.repeat(np.arange(10), [len(row["speed"]) for row in drawn])
         rounds, scatter, prefill = np.array([row["sliced"] for row in drawn], float).T
         return Changes(
