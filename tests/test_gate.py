@@ -257,3 +257,7 @@ def test_bisect_needs_a_regression_between_the_ends(lab):
     status, output = lab.specdec("bisect", "build", lab.build("b1"), lab.build("b2"))
     assert (status, "nothing to follow" in output) == (1, True)
     assert f"{CELL}: unchanged. Change in tok/s" in output
+
+
+def test_alpha_is_held_against_a_stored_one_only_on_the_same_prompts(lab, stored):
+    assert lab.gate(stored, budget=0.001)[CELL]["old_alpha"] is None

@@ -12,6 +12,11 @@ def test_a_sound_server_has_no_finding(lab):
     assert lab.cells()[CELL]["findings"] == []
 
 
+def test_a_server_is_not_called_sound_without_its_probes(lab):
+    output = lab.check("--budget", "0.001s", *WORDS)[1]
+    assert ("not every probe ran" in output, "Sound" in output) == (True, False)
+
+
 def test_a_fault_that_takes_two_stresses_is_cut_down_to_those_two(lab):
     lab.build(spoiled_by=["grammar", "stop"])
     status, output = lab.check(*WORDS)
@@ -27,7 +32,7 @@ def test_a_fault_that_takes_two_stresses_is_cut_down_to_those_two(lab):
 
 def test_a_fault_that_the_baseline_shares_is_not_blamed_on_speculation(lab):
     lab.build(spoiled_by=["grammar"], spoils_all=True)
-    assert (lab.check("--budget", "4s", *WORDS)[0], lab.kinds()) == (0, [])
+    assert (lab.check("--budget", "4s", *WORDS)[0], set(lab.kinds()) - {"unprobed"}) == (0, set())
     assert sum("-md" not in start["arguments"] for start in lab.journal("start")) > 2
 
 

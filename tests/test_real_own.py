@@ -175,3 +175,8 @@ def test_an_ngram_grid_is_replayed_from_the_baseline_as_the_server_counts_it(tin
     )
     for key in ("draft_n", "draft_n_accepted"):
         assert early[key] == pytest.approx(full[key], rel=0.05)
+
+
+def test_a_mistyped_model_is_named_as_missing(tiny, program):
+    status, output = tiny.check("--", "llama-server", "-m", "nowhere.gguf")
+    assert (status, "No such file" in output) == (4, True)

@@ -283,3 +283,13 @@ def test_the_wheel_runs_in_an_empty_folder(tmp_path):
     )
     assert "time saved" in output
     assert (empty / "reports" / "default" / "report.html").exists()
+
+
+def test_a_sampled_reply_that_ends_inside_a_character_gets_its_ids(real, server):
+    lab = real(
+        NGRAM,
+        decoding="temperature = 0.8",
+        texts=["请写：鑫淼", "请写：😀犇"],
+        target=f"{TARGET}\nraw = true",
+    )
+    assert lab.run(server=server)["t-Q8_0-ngram-k3"]["lossless"] in ("identical", "near-tie")

@@ -68,3 +68,11 @@ def test_stopping_early_is_cheap_and_honest(precision, saving, repeats):
         t[1].total() for t in trials
     )
     assert np.mean([covered for *_, outcomes in trials for covered, _ in outcomes]) >= 0.93
+
+
+def test_a_launch_that_drafts_more_is_not_taken_for_an_unlucky_one():
+    depth, rounds = np.array([0, 0.1, 0, 0.2, 0.1, 3]), np.full(6, 20.0)
+    tokens, launch = rounds * (1 + depth / 2), np.array([0, 0, 0, 0, 0, 1])
+    speed = tokens / rounds / (1 + depth) ** 0.6
+    sample = truth.sample_of(tokens, rounds, depth * rounds, speed, np.ones(6), launch)
+    assert sample.shared_noise.half_width() < 0.01

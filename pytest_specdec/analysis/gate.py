@@ -195,6 +195,8 @@ def _against_stored(new: CellResult, old: StoredCell | None, load: LoadRun) -> _
         return _Case(_against_stored_replies(replace(cell, metric="tok/s"), new, old, load))
     cell = _with_faults(_with_output(cell, new, old.lossless), new, [])
     changes = Changes.since(old, pairs_of(new, load), timed)
+    if len(set(changes.prompt)) < max(len(old.prompts), new.n):  # α depends on the prompts
+        cell = replace(cell, old_alpha=None)
     notes = list(cell.notes)
     if differing:
         gated = f"Gated: {cell.metric}, on the {len(set(changes.prompt))} prompts in common."

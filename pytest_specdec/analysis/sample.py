@@ -13,6 +13,7 @@ from pytest_specdec.records import Record, Run
 from pytest_specdec.records.replies import GREEDY
 
 Pair = tuple[Record, Record]  # the cell's, the baseline's
+_UNLIKE_DRAFTS = 0.25
 _LEAST_CONTROLLED = 24  # prompts; with fewer, the slope costs more than it saves
 
 
@@ -157,6 +158,9 @@ class Sample:
         if not 1 < launches < n:
             return replace(self, launch_noise=Noise())
         cost, sizes = self.round_cost, np.bincount(self.launch)
+        depth = np.log1p(self.drafted / self.rounds)
+        if n > launches + 2 and np.ptp(depth) > _UNLIKE_DRAFTS:  # longer drafts are no bad luck
+            cost = cost - np.polyfit(depth, cost, 1)[0] * depth
         within = squares_within(cost, self.launch)
         between = (float(cost.var()) * n - within) / (launches - 1)
         typical_size = (n - float(sizes @ sizes) / n) / (launches - 1)
@@ -164,6 +168,8 @@ class Sample:
         excess = max(between - expected, expected / 1000)
         # A difference of two mean squares is known less well than either.
         df = (launches - 1) * (excess / max(between, expected)) ** 2
+        # Two launches would give an endless interval. The report says that they are too few.
+        df = df if launches > 2 else 2
         return replace(self, launch_noise=Noise(excess / typical_size, df))
 
     @property

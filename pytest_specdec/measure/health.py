@@ -48,7 +48,9 @@ class Health:
         try:
             endpoint = self._server(self._arm).endpoint
             if not endpoint.capabilities.restarts or self._arm.baseline is self._arm:
-                return ["The health probes need fresh servers, so they didn't run. Give a command."]
+                text = "The health probes need fresh servers, so they didn't run. Give a command."
+                self._add(Finding("unprobed", text))
+                return []
             ctx = endpoint.started.ctx or self._arm.cell.setup.decoding.ctx
             self._stresses = Stresses(endpoint.encode, ctx)
             probes = list(self._stresses.probes())
@@ -60,11 +62,11 @@ class Health:
             return []
         finally:
             self._pool.close()
-        notes = [f"Only {done} of {len(probes)} health probes ran. Raise the budget."] * (
-            done < len(probes)
-        )
-        edge = f"The edge of a context of {ctx:,} wasn't probed. For that, set it to 4096 or less."
-        return notes + [edge] * (not self._stresses.reaches_edge)
+        if done < len(probes):
+            text = f"Only {done} of {len(probes)} health probes ran. Raise the budget."
+            self._add(Finding("unprobed", text))
+        edge = f"The edge of a context of {ctx:,} wasn't probed. For that, set it to 1024 or less."
+        return [edge] * (not self._stresses.reaches_edge)
 
     def _server(self, arm: Arm, fresh: bool = False) -> Server:
         if fresh or arm not in self._pool.running:

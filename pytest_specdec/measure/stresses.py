@@ -8,7 +8,7 @@ from pytest_specdec.engine import Request
 from pytest_specdec.prompts.prompt import Prompt
 
 _TOKENS = 24
-_LONG, _LARGEST_EDGE = 400, 4096  # tokens
+_LONG, _LARGEST_EDGE = 400, 1024  # tokens
 # Any drafter guesses how these go on, so a fall in acceptance is plain.
 _PHRASES = (
     "red fox, blue owl, green frog, ",

@@ -124,7 +124,7 @@ def _message(item: Any) -> dict[str, Any]:
         raise ValueError("each of `messages` is an object with `role` and `content`")
     message = {key.strip().lower(): value for key, value in item.items() if value is not None}
     if "from" in message:
-        speaker = _text(message["from"]).lower()
+        speaker = _text(message["from"]).strip().lower()
         return _from(_ROLES.get(speaker, speaker), message.get("value"))
     role, content = _text(message.get("role")).lower(), message.get("content", "")
     may_be_empty = role in ("assistant", "tool") and isinstance(content, str)

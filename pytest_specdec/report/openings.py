@@ -211,14 +211,15 @@ def _health_opening(cells: list[CellResult]) -> Opening:
     probed = [cell for cell in cells if not cell.is_baseline and cell.status == "ok"]
     faulty = [cell for cell in probed if cell.faults]
     text = f"Speculation has a fault of state in {len(faulty)} of {len(probed)} cells."
+    partly = [cell for cell in probed if any(f.kind == "unprobed" for f in cell.findings)]
     if not faulty:
-        text = "No fault of state was found." if probed else "Nothing could be probed."
+        but = ", but not every probe ran" * bool(partly)
+        text = f"No fault of state was found{but}." if probed else "Nothing could be probed."
     facts = [(status_word(c).capitalize(), cell_sentence(c)) for c in cells if c.status != "ok"]
     for cell in probed:
         kinds = ", ".join(dict.fromkeys(finding.kind for finding in cell.faults))
-        facts.append(
-            ("Fault" if kinds else "Sound", f"{cell.id}: {kinds}." if kinds else f"{cell.id}.")
-        )
+        word = "Fault" if kinds else "Unproven" if cell in partly else "Sound"
+        facts.append((word, f"{cell.id}: {kinds}." if kinds else f"{cell.id}."))
     return Opening(
         headline=text,
         facts=facts,

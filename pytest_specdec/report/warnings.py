@@ -33,9 +33,9 @@ def warnings_for(cells: list[CellResult]) -> list[str]:
 
 def notes_for(cells: list[CellResult], detail: bool = True) -> list[str]:
     notes = [note for cell in cells for note in cell.entry.notes]
-    if detail and any(cell.launches == 1 and cell.speedup_ci for cell in cells):
+    if detail and any(cell.launches < 3 and cell.speedup_ci for cell in cells):
         notes.append(
-            "An interval from one launch doesn't cover a launch's luck. Longer runs take several."
+            "An interval from one launch or two may miss a launch's luck. Longer runs take more."
         )
     if dates := sorted({c.config.date[:10] for c in cells if c.config and c.entry.reused}):
         notes.append(f"Results reused from {', '.join(dates)}. --specdec-fresh measures again.")

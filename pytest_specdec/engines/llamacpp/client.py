@@ -146,7 +146,9 @@ class Client:
         if not request.cached:
             self.warm_up()
         again = self._untimed(completion_body(request))
-        if again.get("content", reply.text) != reply.text and reply.sampling:
+        # A reply may end inside a character, which only the plain one then shows.
+        texts = {str(own).replace("\ufffd", "") for own in (again.get("content"), reply.text)}
+        if len(texts) > 1 and reply.sampling:
             return reply  # rounding moved a draw, so these are another reply's ids
         ended = again.get("stop_type") == reply.stop == "eos"
         return replace(
