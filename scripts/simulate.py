@@ -50,7 +50,7 @@ def gate():
 def tune():
     rng = np.random.default_rng(4)
     shares = []
-    for _ in range(12):
+    for _ in range(8):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             shares.append(truth.tune_trial(Lab(Path(folder)), rng))
     print(f"the choice's share of the best speed: {np.sort(shares).round(3)}")

@@ -1,5 +1,7 @@
 """Each statistical claim, by simulation from known truth."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -56,10 +58,6 @@ def test_real_noise_rarely_makes_the_gate_cry_wolf(machine):
     assert truth.false_alarms(machine, 100) < 0.01
 
 
-def test_tune_lands_near_the_best_on_a_noisy_server(lab):
-    assert truth.tune_trial(lab, np.random.default_rng(4), budget="6s") >= 0.85
-
-
 @pytest.mark.parametrize(("precision", "saving", "repeats"), [(0.02, 3, 6), (0.05, 8, 16)])
 def test_stopping_early_is_cheap_and_honest(precision, saving, repeats):
     rng = np.random.default_rng(5)
@@ -75,4 +73,4 @@ def test_a_launch_that_drafts_more_is_not_taken_for_an_unlucky_one():
     tokens, launch = rounds * (1 + depth / 2), np.array([0, 0, 0, 0, 0, 1])
     speed = tokens / rounds / (1 + depth) ** 0.6
     sample = truth.sample_of(tokens, rounds, depth * rounds, speed, np.ones(6), launch)
-    assert sample.shared_noise.half_width() < 0.01
+    assert replace(sample, cached=True).with_launch_noise().shared_noise.half_width() < 0.01

@@ -80,6 +80,7 @@ class Sample:
     launch_noise: Noise = field(default_factory=Noise)
     prediction_noise: Noise = field(default_factory=Noise)
     control: Control | None = None
+    cached: bool = False  # traffic in its own order
 
     @classmethod
     def of(cls, pairs: Sequence[Pair]) -> "Sample":
@@ -110,6 +111,7 @@ class Sample:
             by_position=lengths[:, :0:-1].cumsum(axis=1)[:, ::-1],
             ttft_ms=column(lambda r: r.prompt_ms),
             base_ttft_ms=column(lambda r: r.prompt_ms, 1),
+            cached=any(record.cache_n for record, _ in pairs),
         ).with_launch_noise()
 
     def __len__(self) -> int:
@@ -159,7 +161,8 @@ class Sample:
             return replace(self, launch_noise=Noise())
         cost, sizes = self.round_cost, np.bincount(self.launch)
         depth = np.log1p(self.drafted / self.rounds)
-        if n > launches + 2 and np.ptp(depth) > _UNLIKE_DRAFTS:  # longer drafts are no bad luck
+        if self.cached and n > launches + 2 and np.ptp(depth) > _UNLIKE_DRAFTS:
+            # In order, launches get unlike requests, and longer drafts are no bad luck.
             cost = cost - np.polyfit(depth, cost, 1)[0] * depth
         within = squares_within(cost, self.launch)
         between = (float(cost.var()) * n - within) / (launches - 1)
@@ -168,8 +171,8 @@ class Sample:
         excess = max(between - expected, expected / 1000)
         # A difference of two mean squares is known less well than either.
         df = (launches - 1) * (excess / max(between, expected)) ** 2
-        # Two launches would give an endless interval. The report says that they are too few.
-        df = df if launches > 2 else 2
+        # Short traffic ends in its second launch, which would make the interval endless.
+        df = 2 if self.cached and launches == 2 else df
         return replace(self, launch_noise=Noise(excess / typical_size, df))
 
     @property
