@@ -35,9 +35,9 @@ def sampled(runs):
 
 def health(runs):
     """Sound drafters take turns: a draft model, an n-gram drafter, and MTP on a hybrid model."""
-    plain, hybrid = (str(tiny_models() / name) for name in ("smol.gguf", "hybrid-mtp.gguf"))
+    plain, hybrid = (str(tiny_models() / name) for name in ("tiny.gguf", "hybrid-mtp.gguf"))
     pairs = [
-        (plain, {"model": plain}),
+        (plain, {"model": str(tiny_models() / "tiny-draft.gguf")}),
         (plain, {"kind": "ngram-simple"}),
         (hybrid, {"kind": "mtp"}),
     ]

@@ -21,6 +21,7 @@ def test_the_report_works_offline_on_a_phone_and_in_the_dark(lab):
     lab.run()
     with opened(lab.out / "report.html", width=375, height=700) as (page, asked):
         assert page.locator(".chart").bounding_box()["y"] < 350
+        assert page.locator(".chart .row > span").nth(1).bounding_box()["width"] > 250
         assert "lossy" in page.locator(".chart").inner_text()
         assert not page.locator("table:visible").count()
         page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
