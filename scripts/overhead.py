@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 
+from pytest_specdec.analysis.gains import steady_centre
 from pytest_specdec.analysis.intervals import Noise
 from pytest_specdec.engines.llamacpp.transport import Transport
 from pytest_specdec.measure.requests import Requests
@@ -17,7 +18,7 @@ from pytest_specdec.report.table import estimate
 from scripts.common import smol, started, suite_of
 from tests.test_recorder import recording
 
-TOKENS = 32  # short, so that a pair shares the machine's noise
+TOKENS = 16  # short, so that a pair shares the machine's noise
 
 
 def ask(url, prompt, **settings):
@@ -42,8 +43,8 @@ def harness(session, arm, url, prompts):
         timings, _ = bare or ask(url, prompt)
         speeds.append(1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"])
         ratios.append(np.log(record.tok_per_s / speeds[-1]))
-    mean = float(np.mean(ratios))
-    change = estimate(mean, Noise.of_mean(np.array(ratios)).around(mean), "+.1%")
+    centre, pulls = steady_centre(np.array(ratios))
+    change = estimate(centre, Noise.of_mean(pulls * len(pulls)).around(centre), "+.1%")
     print(
         f"tok/s against a bare loop that doesn't stream: {change}, at {np.mean(speeds):.0f} tok/s"
     )
@@ -61,7 +62,7 @@ def recorder(url, prompts):
 
 if __name__ == "__main__":
     target = {"name": "smol", **smol("135M"), "args": "--ignore-eos"}
-    suite = suite_of(target=target, decoding={"max_tokens": TOKENS})
+    suite = suite_of(target=target, decoding={"max_tokens": TOKENS}, prompts={"max_chars": 200})
     with started(suite) as (session, arm, server):
         words = server.endpoint.processes()[0].cmdline()
         url = f"http://127.0.0.1:{words[words.index('--port') + 1]}"

@@ -104,7 +104,8 @@ class Client:
             self.warm_up()
         self._last_prompt = request.ids
         started = time.perf_counter()
-        content = self._post("/completion", body := completion_body(request) | _STREAMED)
+        body = completion_body(request) | _STREAMED
+        content = self._post("/completion", body, doze=True)
         wall_ms = 1000 * (time.perf_counter() - started)
         with understood():
             reply = read_stream(content, self.k_limit, body)
@@ -224,13 +225,15 @@ class Client:
     def _ask(self, path: str, body: dict[str, Any]) -> Any:
         return json.loads(self._post(path, body))
 
-    def _post(self, path: str, body: dict[str, Any], prompt_n: int = 0) -> bytes:
+    def _post(
+        self, path: str, body: dict[str, Any], prompt_n: int = 0, doze: bool = False
+    ) -> bytes:
         prompt_n = prompt_n or len(body.get("prompt", ()))
         silence = _SILENCE_S + _PREFILL_S_PER_TOKEN * prompt_n * self._slots
         if not body.get("stream"):
             silence += _DECODE_S_PER_TOKEN * body.get("n_predict", body.get("max_tokens", 0))
         named = {"model": self.model} if self.model else {}
-        return self._http.send(path, body | named, self._timeout or silence)
+        return self._http.send(path, body | named, self._timeout or silence, doze=doze)
 
 
 _STREAMED = {"stream": True, "timings_per_token": True}

@@ -3,15 +3,18 @@
 import http.client
 import json
 import logging
+import selectors
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 from pytest_specdec.engines.llamacpp.stream import refusal
 from pytest_specdec.errors import DisconnectedError, RequestError, ServerError
 
+_DOZE_S, _DOZE_BYTES = 5, 1 << 18
 _log = logging.getLogger(__name__)
 
 
@@ -23,7 +26,12 @@ class Transport:
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
     def send(
-        self, path: str, body: dict[str, Any] | None, timeout: float, hang_up: bool = False
+        self,
+        path: str,
+        body: dict[str, Any] | None,
+        timeout: float,
+        hang_up: bool = False,
+        doze: bool = False,
     ) -> bytes:
         """A POST, or a GET without a body. `timeout` is the longest wait for a token."""
         secure, started = self._url.scheme == "https", time.monotonic()
@@ -34,7 +42,10 @@ class Transport:
                 connection.request(
                     "POST" if data else "GET", self._url.path + path, data, self._headers
                 )
+                incoming = connection.sock
                 with connection.getresponse() as response:
+                    if doze and response.will_close:
+                        _doze(incoming, min(_DOZE_S, timeout / 2))
                     content = response.read(1000) if hang_up else _read(response, timeout)
         except TimeoutError as error:
             raise ServerError(f"it hung: no token came for {timeout:.0f} s") from error
@@ -49,6 +60,15 @@ class Transport:
                 problem = content.decode(errors="replace")
             raise refusal(problem, response.status)
         return content
+
+
+def _doze(incoming: socket.socket, seconds: float) -> None:
+    """Sleep until a stream ends. Waking for each token takes the CPU from the server."""
+    with suppress(OSError), selectors.DefaultSelector() as selector:
+        selector.register(incoming, selectors.EVENT_READ)
+        incoming.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _DOZE_BYTES)
+        selector.select(seconds)
+        incoming.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
 
 def _read(response: http.client.HTTPResponse, timeout: float) -> bytes:
