@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from pytest_specdec.analysis.changes import Changes
 from pytest_specdec.analysis.sample import paired, usable
@@ -31,6 +32,7 @@ from scripts.common import SERVER, SMOL, run, smol, suite_of
 from tests.support.truth import GATE_NOISE
 
 SLOWER_BY = 0.04
+QUIET_BELOW = 0.03  # of the CPUs' time, taken by the host
 BURSTS = """
 import random, time
 while True:
@@ -69,49 +71,54 @@ def gate_suite(timing, size, **gate):
 
 
 def gate(folder, suite, server=SERVER, against=SERVER):
+    """Returns the share of the CPUs that a virtual machine's host took away meanwhile."""
+    psutil.cpu_times_percent()
     summary, seconds = run(suite, "regression", server=server, against=against, out=folder)
+    stolen = getattr(psutil.cpu_times_percent(), "steal", 0) / 100
     for cell in summary.gate.cells:
         print(
             f"{cell.id}: {cell.verdict} {cell.cause or ''} "
             f"{estimate(cell.change, cell.change_ci, '+.1%')}, TTFT {cell.ttft_change:+.1%}, "
             f"could see {cell.detectable or 1:.1%}, {cell.timing}, "
-            f"{cell.launches} launches, {seconds:.0f} s",
+            f"{cell.launches} launches, {seconds:.0f} s, {stolen:.0%} stolen",
             flush=True,
         )
+    return stolen
 
 
 def keep_noise(folder, machine):
+    """Logs of old over new, in thousandths. `turns` has the count of rounds in each."""
     store = Store(LocalFiles(folder))
     runs = {(entry.id, entry.side): store.run(entry.run) for entry in Index(store).entries()}
     for name in dict.fromkeys(name for name, _ in runs):
         new, old = runs[name, "new"], runs[name, "old"]
         found = Changes.between(usable(paired(new, old)), paired_slices(new, old))
         for launch in range(found.launches if new.slices else 0):
-            row = {
+            rounds, pieces = (
+                own.rows[own.rows[:, 0] == launch]
+                for own in (found.sliced_rounds, found.sliced_prefill)
+            )
+            usual = rounds[rounds[:, 2] == ("solo" not in name)]
+            gains = {
                 "speed": found.speed[found.launch == launch],
                 "prefill": found.prefill[found.launch == launch],
-                "sliced": [
-                    own[launch]
-                    for own in (
-                        found.sliced_rounds,
-                        found.sliced_scatter**0.5,
-                        found.sliced_prefill,
-                    )
-                ],
+                "rounds": usual[:, 3],
+                "pieces": pieces[:, 3],
             }
-            row = {key: np.round(values, 4).tolist() for key, values in row.items()}
+            row = {key: np.rint(1000 * own).astype(int).tolist() for key, own in gains.items()}
+            row |= {"machine": machine, "turns": np.unique_counts(usual[:, 1]).counts.tolist()}
             with GATE_NOISE.open("a") as file:
-                print(json.dumps({"machine": machine, **row}).replace("NaN", "null"), file=file)
+                print(json.dumps(row, separators=(",", ":")), file=file)
 
 
 def same(folder, suite_with):
-    gate(folder, suite_with(budget=120))
-    keep_noise(folder, "quiet")
+    stolen = gate(folder, suite_with(budget=120))
+    keep_noise(folder, "quiet" if stolen < QUIET_BELOW else "load")
 
 
 def load(folder, suite_with):
     with bursty_load():
-        gate(folder, suite_with(budget=30))
+        gate(folder, suite_with(budget=60))
     keep_noise(folder, "load")
 
 

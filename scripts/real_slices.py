@@ -17,7 +17,7 @@ from pytest_specdec.store import LocalFiles, Store
 from scripts.common import SMOL, run, suite_of
 
 if __name__ == "__main__":
-    ngram = {"name": "ngram", "kind": "ngram-simple"}
+    ngram = {"name": "ngram", "kind": "ngram-simple", "k": 8}
     suite = suite_of(
         target=SMOL | {"drafter": [SMOL["drafter"], ngram]},
         decoding={"max_tokens": 48, "ctx": 512},

@@ -26,6 +26,16 @@ def coverage():
         print(f"{prompts} prompts, {launches} launches, launch sd {launch_sd}: {shares}")
 
 
+def slices():
+    for launches, luck in ((3, 0.01), (5, 0.01), (5, truth.LAUNCH_SD), (20, 0.01)):
+        gate, blend = (
+            own(launches, luck, 2000) for own in (truth.gain_coverage, truth.blend_coverage)
+        )
+        print(
+            f"{launches} launches, luck {luck}: a gate's change {gate:.1%}, a speedup {blend:.1%}"
+        )
+
+
 def lossless():
     for prompts, repeats in ((12, 2000), (1474, 500)):
         print(f"{prompts} prompts, correct: {truth.lossy_rate(prompts, None, repeats):.2%}")
@@ -64,18 +74,21 @@ def recorded():
 
 
 def precision():
-    for half_width, prompt_sd, repeats in (
-        (0.02, 0.02, 50),
-        (0.05, 0.02, 50),
-        (0.02, 0.095, 20),
-        (0.05, 0.095, 20),
+    for half_width, prompt_sd, launch_sd, least, repeats in (
+        (0.02, 0.02, truth.LAUNCH_SD, 0, 30),
+        (0.02, 0.02, truth.LAUNCH_SD, 12, 30),
+        (0.02, 0.02, 0.01, 0, 30),
+        (0.02, 0.001, 0, 0, 30),
+        (0.02, 0.095, truth.LAUNCH_SD, 0, 10),
+        (0.05, 0.02, truth.LAUNCH_SD, 0, 30),
     ):
         rng = np.random.default_rng(5)
-        trials = [paper_trial(rng, half_width, prompt_sd) for _ in range(repeats)]
+        trials = [paper_trial(rng, half_width, prompt_sd, launch_sd, least) for _ in range(repeats)]
         fixed, spent = (sum((trial[part] for trial in trials), Counter()) for part in (0, 1))
         covered, replayed = np.array([outcome for trial in trials for outcome in trial[2]]).T
         print(
-            f"±{half_width:.0%}, timing sd {prompt_sd:.1%}, {repeats} repeats: "
+            f"±{half_width:.0%}, timing sd {prompt_sd:.1%}, launch sd {launch_sd:.1%}, "
+            f"launches of {least} prompts or more, {repeats} repeats: "
             f"{fixed.total() / spent.total():.1f} times fewer than "
             f"{fixed.total() / repeats:,.0f} tokens; "
             f"coverage {covered.mean():.1%} (replayed cells {covered[replayed].mean():.1%})"
@@ -84,7 +97,8 @@ def precision():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (coverage, lossless, gate, recorded, tune, precision)}
+    every = coverage, slices, lossless, gate, recorded, tune, precision
+    parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
         print(f"== {name}")
         parts[name]()

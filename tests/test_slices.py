@@ -1,9 +1,17 @@
 """Timing in slices, replayed n-gram drafters and control variates, from known truth."""
 
+from collections import Counter
+from contextlib import closing
+
+import psutil
 import pytest
 
 from pytest_specdec.engines.llamacpp.ngrams import simple_rounds
-from tests.support.lab import CELL, DRAFTER, DRAFTING, SOLO
+from pytest_specdec.jobs.job import scratch_job
+from pytest_specdec.jobs.options import Options
+from pytest_specdec.jobs.session import Session
+from pytest_specdec.suite import cells_of, load_suite
+from tests.support.lab import CELL, DRAFTER, DRAFTING, SOLO, wait_for
 
 
 def test_the_gate_sees_rounds_that_are_4_percent_slower_in_slices(lab):
@@ -60,3 +68,40 @@ def test_cells_borrow_from_an_anchor_and_still_cover_the_full_run(lab):
     for early, full in zip((first, anchor, last), list(lab.run().values())[1:], strict=True):
         low, high = early["speedup_ci"]
         assert low < full["speedup"] < high < 1.09 * low
+
+
+def test_a_precision_finer_than_the_slices_own_error_is_still_reached(lab):
+    lab.build(spread=0.01, journal=False)
+    lab.prompts(300)
+    lab.suite(decoding="max_tokens = 256")
+    cell = lab.run(precision=0.018)[CELL]
+    assert (cell["timing"], cell["n"] < 200) == ("slices", True)
+    assert cell["speedup_ci"][1] / cell["speedup"] <= 1.018
+
+
+def test_a_cell_takes_its_turns_next_to_itself_on_the_other_build(lab):
+    lab.gate("build", server=lab.build("new"))
+    asked = [
+        (request["time"], name, request["k"])
+        for name in ("build", "new")
+        for request in lab.journal("slice", name)
+    ]
+    _, builds, ks = zip(*sorted(asked), strict=True)
+    assert ks[::2] == ks[1::2]
+    firsts = Counter(zip(builds[::2], builds[1::2], strict=True))
+    assert set(firsts) == {("build", "new"), ("new", "build")}
+    assert min(firsts.values()) > 0.4 * firsts.total()
+
+
+def test_a_server_that_waits_is_kept_off_the_cpu(lab):
+    cells = cells_of(suite := load_suite("specdec.toml"), "final")
+    with scratch_job(suite, Options()) as job:
+        session = Session(job, cells)
+        arms = [session.planner.arm(cell, []) for cell in cells]
+        with closing(pool := session.rig.pool):
+            first, second = (pool.start(arm, "").endpoint.processes()[0] for arm in arms)
+            for arm, waiting, timed in ((arms[0], second, first), (arms[1], first, second)):
+                pool.give_way_to(arm)
+                wait_for(lambda own=waiting: own.status() == psutil.STATUS_STOPPED)
+                assert timed.status() != psutil.STATUS_STOPPED
+    assert not (first.is_running() or second.is_running())

@@ -58,7 +58,13 @@ def test_real_noise_rarely_makes_the_gate_cry_wolf(machine):
     assert truth.false_alarms(machine, 100) < 0.01
 
 
-@pytest.mark.parametrize(("precision", "saving", "repeats"), [(0.02, 3, 6), (0.05, 8, 16)])
+@pytest.mark.parametrize("coverage", [truth.gain_coverage, truth.blend_coverage])
+@pytest.mark.parametrize(("launches", "luck"), [(3, 0), (5, 0.01), (10, truth.LAUNCH_SD)])
+def test_intervals_from_slices_cover_the_truth(coverage, launches, luck):
+    assert 0.92 <= coverage(launches, luck, 400) <= 0.995
+
+
+@pytest.mark.parametrize(("precision", "saving", "repeats"), [(0.02, 7, 6), (0.05, 15, 16)])
 def test_stopping_early_is_cheap_and_honest(precision, saving, repeats):
     rng = np.random.default_rng(5)
     trials = [paper_trial(rng, precision, prompt_sd=0.02) for _ in range(repeats)]

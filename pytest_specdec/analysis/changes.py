@@ -9,22 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pytest_specdec.analysis.gains import Estimate, Gains
 from pytest_specdec.analysis.intervals import Floats, Noise
 from pytest_specdec.analysis.sample import Pair
-from pytest_specdec.analysis.slices import (
-    PARTS,
-    SlicePair,
-    Timing,
-    disagrees,
-    prefill_gain,
-    round_time_gain,
-    round_time_scatter,
-)
+from pytest_specdec.analysis.slices import SlicePair, Timing, disagrees
 from pytest_specdec.records import StoredCell
 
-Estimate = tuple[float, Noise]
 _ENOUGH_LAUNCHES = 4
-_LEAST_LUCK = 0.25  # between launches, as a share of the variance within one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +30,8 @@ class Changes:
     stored_noise: Noise = field(default_factory=Noise)
     # Of a stored run with too few to know their luck, which is then taken to be like ours.
     stored_launches: float = math.inf
-    # From slices, one for each launch. NaN where they can't tell.
-    sliced_rounds: Floats = field(default_factory=lambda: np.zeros(0))
-    sliced_scatter: Floats = field(default_factory=lambda: np.zeros(0))  # their variances
-    sliced_prefill: Floats = field(default_factory=lambda: np.zeros(0))
+    sliced_rounds: Gains = field(default_factory=Gains)
+    sliced_prefill: Gains = field(default_factory=Gains)
 
     @classmethod
     def between(cls, pairs: Sequence[Pair], slices: Sequence[SlicePair] = ()) -> "Changes":
@@ -52,9 +41,8 @@ class Changes:
             for name in dict.fromkeys(new.launch for new, _ in pairs)
         ]
         return cls(
-            sliced_rounds=np.array([round_time_gain(*own) for own in launches]),
-            sliced_scatter=np.array([round_time_scatter(*own) for own in launches]),
-            sliced_prefill=np.array([prefill_gain(*own) for own in launches]),
+            sliced_rounds=Gains.of_rounds(launches),
+            sliced_prefill=Gains.of_prefill(launches),
             launch=_in_order([new.launch for new, _ in pairs]),
             prompt=_in_order([new.content for new, _ in pairs]),
             per_round=np.log([n.tokens_per_round / o.tokens_per_round for n, o in pairs]),
@@ -100,34 +88,27 @@ class Changes:
             return counts, noise
         if self.timing(look).method == "replies":
             return self.over_launches(self.speed, look)
-        rounds = self.sliced_rounds[:look]
-        rounds = rounds[np.isfinite(rounds)]
-        between, scatter = Noise.of_mean(rounds), self.sliced_scatter[:look]
-        if len(scatter := scatter[np.isfinite(scatter)]) > 2:
-            # A few launches say little of their own spread, and their parts say most of it.
-            within = Noise(float(scatter.mean()) / len(rounds), (PARTS - 1) * len(scatter))
-            luck = max(between.variance - within.variance, _LEAST_LUCK * within.variance)
-            between = within + Noise(luck, between.df)
-        return counts + float(rounds.mean()), noise + between
+        rounds, timing_noise = self.sliced_rounds.estimate(look)
+        return counts + rounds, noise + timing_noise
 
     def first_token(self, look: int) -> Estimate:
         assert self.prefill is not None
         if self._timing(self.sliced_prefill, self.prefill, look).method == "replies":
             return self.over_launches(self.prefill, look)
-        gains = self.sliced_prefill[:look]
-        return float(np.nanmean(gains)), Noise.of_mean(gains[np.isfinite(gains)])
+        return self.sliced_prefill.estimate(look)
 
     def timing(self, look: int) -> Timing:
         if self.speed is None:
             return Timing()
         return self._timing(self.sliced_rounds, self.speed - self.per_round, look)
 
-    def _timing(self, sliced: Floats, whole: Floats, look: int) -> Timing:
-        known = np.flatnonzero(np.isfinite(sliced[:look]))
+    def _timing(self, sliced: Gains, whole: Floats, look: int) -> Timing:
+        known = sliced.launches(look)
         if len(known) < 0.7 * look:
             return Timing()
-        gaps = (np.bincount(self.launch, whole) / np.bincount(self.launch))[known] - sliced[known]
-        if disagrees(float(gaps.mean()), Noise.of_mean(gaps)):
+        value, noise = sliced.estimate(look)
+        gaps = (np.bincount(self.launch, whole) / np.bincount(self.launch))[known] - value
+        if disagrees(float(gaps.mean()), Noise.of_mean(gaps) + noise):
             return Timing(disagreement=math.expm1(gaps.mean()))
         return Timing("slices")
 

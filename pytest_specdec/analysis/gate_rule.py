@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pytest_specdec.analysis.changes import Changes, Estimate
+from pytest_specdec.analysis.changes import Changes
+from pytest_specdec.analysis.gains import Estimate
 from pytest_specdec.analysis.intervals import Interval, holm
 from pytest_specdec.records import Finding, GateRule
 

@@ -1,13 +1,12 @@
 """Round times from slices: a few tokens on each server in turn, which share the machine's noise."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pytest_specdec.analysis.intervals import Floats, Noise
 from pytest_specdec.analysis.sample import Pair, Sample
@@ -15,8 +14,8 @@ from pytest_specdec.records import Record, Run, Slice
 
 LONGEST_DRAFT = 16  # a slice with room for more would be too long to share the noise
 LEAST_PREFILL = 16  # tokens
-PARTS = 4  # of a launch
 _LEAST_ROUNDS = 3  # of one draft length
+_LEAST_LAUNCHES = 3  # that show how much launches differ
 _STALL = math.log(3)  # a round so far from its like is left to the whole replies
 _METHOD_ERROR = Noise(0.01**2)  # of a slice against the same rounds in a whole reply
 _ALLOWED_GAP = 0.02
@@ -55,10 +54,28 @@ def timed_sample(pairs: Sequence[Pair], run: Run, baseline: Run) -> tuple[Sample
     gaps = np.log(sample.speed / speed)
     if disagrees(float(gaps.mean()), Noise.of_mean(gaps) + noise):
         return sample, Timing(disagreement=math.expm1(gaps.mean()))
-    sliced = replace(
-        sample, speed=speed, launch_noise=Noise(), prediction_noise=noise + _METHOD_ERROR
-    )
+    shift, noise = with_whole_replies(gaps, sample.launch, noise)
+    speed *= math.exp(shift)
+    sliced = replace(sample, speed=speed, launch_noise=Noise(), prediction_noise=noise)
     return sliced, Timing("slices")
+
+
+def with_whole_replies(gaps: Floats, launch: NDArray[Any], noise: Noise) -> tuple[float, Noise]:
+    """How far whole replies move the slices' speed, and the error then. The surer weighs more.
+
+    `gaps` are the logs of their speeds over the slices'. No number of slices removes the
+    method's own error, so a long run would never get precise without this.
+    """
+    sliced, sizes = noise + _METHOD_ERROR, np.bincount(launch)
+    if np.count_nonzero(sizes) < _LEAST_LAUNCHES:
+        return 0.0, sliced
+    misses = np.bincount(launch, gaps - gaps.mean())[sizes > 0]
+    by_launch = Noise.of_mean(misses.astype(float) * len(misses) / len(gaps))
+    whole = max(Noise.of_mean(gaps), by_launch, key=lambda own: own.variance)
+    weight = sliced.half_width() ** 2 / (sliced.half_width() ** 2 + whole.half_width() ** 2)
+    # A launch's luck is in both.
+    shared = Noise(2 * weight * (1 - weight) * min(noise.variance, whole.variance), whole.df)
+    return weight * float(gaps.mean()), sliced.times(1 - weight) + whole.times(weight) + shared
 
 
 def _draft_sizes(record: Record, longest: int | None) -> list[int]:
@@ -96,62 +113,7 @@ def _round_costs(pairs: Sequence[SlicePair]) -> tuple[Floats, Floats, Noise] | N
         return Noise.of_mean(misses * len(misses) / expected.sum())
 
     noise = noise_over(turn)
-    if len(launches) > 2:
+    if len(launches) >= _LEAST_LAUNCHES:
         noise = max(noise, noise_over(launch), key=lambda own: own.variance)
     sizes = sorted(costs)
     return np.array(sizes), np.array([costs[value] for value in sizes]), noise
-
-
-def round_time_gain(slices: Sequence[SlicePair], replies: Sequence[Pair]) -> float:
-    """The log of old over new in one launch, on rounds of equal work. NaN if slices can't tell."""
-    timed = [(new, old) for new, old in slices if new.round_ms and old.round_ms]
-    gains, times = defaultdict(list), defaultdict(list)
-    for new, old in timed:
-        for ours, theirs, ms, before in zip(
-            new.drafted, old.drafted, new.round_ms, old.round_ms, strict=False
-        ):
-            if ours != theirs:
-                break
-            gains[ours > 0].append(math.log(before / ms))
-            times[ours > 0].append(before)
-    alike = sum(new.drafted[0] == old.drafted[0] for new, old in timed)
-    longest = [max(max(pair[side].drafted, default=0) for pair in replies) for side in (0, 1)]
-    depths = [
-        sum(p[side].draft_n for p in replies) / sum(p[side].rounds for p in replies)
-        for side in (0, 1)
-    ]
-    other_mix = abs(depths[0] - depths[1]) > 0.15 * max(1, *depths)
-    if len(timed) < 2 or alike < 0.7 * len(timed) or max(longest) > LONGEST_DRAFT or other_mix:
-        return math.nan
-    # A slice ends on short drafts, so the two kinds of round are weighed as in whole replies.
-    drafting = min(1.0, depths[1] / (longest[1] or max(max(old.drafted) for _, old in timed) or 1))
-    shares = {True: drafting + 1e-6, False: 1 - drafting + 1e-6}
-    weights = [shares[kind] * float(np.median(times[kind])) for kind in gains]
-    return float(np.average([steady_mean(own) for own in gains.values()], weights=weights))
-
-
-def round_time_scatter(slices: Sequence[SlicePair], replies: Sequence[Pair]) -> float:
-    """The variance of `round_time_gain`, from its launch's parts. NaN if they are too short."""
-    timed = [pair for pair in slices if pair[0].round_ms and pair[1].round_ms]
-    ends = np.linspace(0, len(timed), PARTS + 1).astype(int)
-    gains = [round_time_gain(timed[start:end], replies) for start, end in pairwise(ends)]
-    return Noise.of_mean(np.array(gains)).variance
-
-
-def prefill_gain(slices: Sequence[SlicePair], replies: Sequence[Pair]) -> float:
-    """NaN for cached traffic, whose prefill depends on what was kept."""
-    gains = [
-        math.log(max(old.prefill_ms, 1e-3) / max(new.prefill_ms, 1e-3))
-        for new, old in slices
-        if new.prefill_n == old.prefill_n >= LEAST_PREFILL
-    ]
-    cached = any(record.cache_n for pair in replies for record in pair)
-    whole = [math.log(max(old.prompt_ms, 1e-3) / max(new.prompt_ms, 1e-3)) for new, old in replies]
-    return steady_mean(gains + whole) if gains and not cached else math.nan
-
-
-def steady_mean(values: Sequence[float]) -> float:
-    """Outliers are pulled in to one and a half typical deviations."""
-    middle = np.median(values)
-    reach = 1.5 * 1.4826 * np.median(np.abs(np.subtract(values, middle)))
-    return float(np.clip(values, middle - reach, middle + reach).mean())

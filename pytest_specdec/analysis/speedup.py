@@ -41,7 +41,11 @@ def _controlled(
     slope = float(np.cov(influence, gaps)[0, 1]) / spread
     unseen = max(0.0, 1 / size - 1 / (population or math.inf))
     rest = influence - slope * (gaps - gaps.mean())
-    error = slope**2 * spread * unseen + float(rest.var()) * gaps.mean() ** 2 / spread / len(gaps)
+    # The anchor's prompts are in proportion too, so only their spread within strata counts.
+    strata = np.count_nonzero(np.bincount(sample.stratum))
+    stratified = population is not None and len(gaps) >= 2 * strata
+    within = squares_within(gaps, sample.stratum) / (len(gaps) - strata) if stratified else spread
+    error = slope**2 * within * unseen + float(rest.var()) * gaps.mean() ** 2 / spread / len(gaps)
     return ratio * math.exp(-slope * gaps.mean()), rest, Noise(error, len(gaps) - 2)
 
 

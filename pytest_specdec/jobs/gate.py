@@ -27,7 +27,9 @@ from pytest_specdec.suite import Cell, cells_of
 from pytest_specdec.suite.schema import Gate
 
 _LEAST_LAUNCHES = 5
-_SLICE_SHARE = 0.7
+_SLOT_IN_LOADS = 7
+_STEPS_FOR_ROUNDS, _STEPS_FOR_PREFILL = 20, 4
+_SLICE_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -159,11 +161,17 @@ class GroupGate:
             for entry, arm in self._arms:
                 if arm.failure:
                     self._index.conclude(entry, arm)
-            wanted = {cell.id for cell in self._judge(finished=False) if is_open(cell)}
+            undecided = [cell for cell in self._judge(finished=False) if is_open(cell)]
+            wanted = {cell.id for cell in undecided}
+            # Each walk reads a prompt first, so short walks give the time to the prefill.
+            fast = all(c.change_ci and c.change_ci[0] > -settings.tolerance for c in undecided)
+            group.slicer.steps = _STEPS_FOR_PREFILL if fast else _STEPS_FOR_ROUNDS
             loading = sum(arm.run.launches[-1].load_s for arm in arms if arm.run.launches)
             took = time.monotonic() - began
             shortest = loading + max(0, took - loading) / max(1, done)
-            slot = max(slot, min(max(3 * loading, shortest), seconds / _LEAST_LAUNCHES))
+            slot = max(
+                slot, min(max(_SLOT_IN_LOADS * loading, shortest), seconds / _LEAST_LAUNCHES)
+            )
             if not wanted or time.monotonic() + (0.6 if group.slices else 1) * shortest > deadline:
                 return
 

@@ -116,8 +116,7 @@ class GroupRun:
         for cell, entry in entries.items():
             arm = arms[cell.speculation]
             untouched = before[arm] == _requests_made(arm) and not arm.failure
-            source, anchor = borrowed.replayed.get(arm), borrowed.anchor
-            anchor = None if source or arm is anchor or cell.is_baseline else anchor
+            source, anchor = borrowed.replayed.get(arm), borrowed.anchors.get(arm)
             sources = [own for one in (source, anchor) if one for own in (one, one.baseline)]
             entry = replace(
                 entry,

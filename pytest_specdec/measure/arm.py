@@ -1,6 +1,8 @@
 """One server configuration, and the run that its records go to."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from pytest_specdec.analysis.findings import may_draft_nothing, speculation_only_errors
 from pytest_specdec.analysis.loops import without_loops
@@ -17,6 +19,7 @@ from pytest_specdec.analysis.slices import timed_sample
 from pytest_specdec.engine import Launcher
 from pytest_specdec.records import Reference, Run
 from pytest_specdec.suite import Cell
+from pytest_specdec.suite.cells import Speculation
 
 _PROMPTS_TO_PROVE_DRAFTING = 12
 
@@ -50,6 +53,10 @@ class Arm:
     @property
     def k(self) -> int:
         return self.launcher.k_limit or 0
+
+    @property
+    def family(self) -> Speculation | None:
+        return self.cell.speculation and replace(self.cell.speculation, k=0)
 
     @property
     def remembers(self) -> bool:
@@ -97,3 +104,11 @@ class Arm:
         enough = timed >= (1 if told else _PROMPTS_TO_PROVE_DRAFTING)
         silent = told and not any(record.draft_n for record in self.run.records)
         return enough and (silent or self.never_drafts or any(record.draft_n for record in base))
+
+
+def twins(arms: Sequence[Arm]) -> list[list[Arm]]:
+    """Each cell's arms, where a gate has it on two builds. Otherwise nothing."""
+    by_cell = defaultdict(list)
+    for arm in arms:
+        by_cell[arm.cell.id].append(arm)
+    return list(by_cell.values()) if len(by_cell) < len(arms) else []

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence, Set
 
 from pytest_specdec.engine import Endpoint
 from pytest_specdec.errors import InvalidReplyError
-from pytest_specdec.measure.arm import Arm
+from pytest_specdec.measure.arm import Arm, twins
 from pytest_specdec.measure.audit_queue import AuditQueue
 from pytest_specdec.measure.pool import ServerPool
 from pytest_specdec.measure.progress import Progress
@@ -91,13 +91,13 @@ class Group:
         return on_device <= _USABLE_MEMORY * free.device and on_host <= _USABLE_MEMORY * free.host
 
     def cheap_launch_size(self) -> int:
-        """When swapping: enough prompts to keep loading under a tenth of the time."""
+        """Enough prompts to keep loading under a tenth of the time."""
         loading = sum(arm.run.launches[-1].load_s for arm in self.arms if arm.run.launches)
         recent = [arm.run.records[-12:] for arm in self.arms if arm.run.records]
         per_prompt = sum(
             sum(r.prompt_ms + r.predicted_ms for r in own) / len(own) for own in recent
         )
-        if self.together or not per_prompt:
+        if not per_prompt:
             return 0
         return math.ceil(1000 * loading * (1 / _LOADING_SHARE - 1) / per_prompt)
 
@@ -289,6 +289,8 @@ class Group:
         """Each in turn goes first, and every other turn runs backwards, so that drift cancels."""
         shift, backwards = divmod(self._turn, 2)
         self._turn += 1
+        if pairs := twins(arms):  # neighbours in time share the most noise
+            return [arm for own in pairs for arm in (own[::-1] if backwards else own)]
         rotated = arms[shift % len(arms) :] + arms[: shift % len(arms)]
         return rotated[::-1] if backwards else rotated
 

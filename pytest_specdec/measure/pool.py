@@ -1,11 +1,13 @@
 """The servers that are running now."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 
+import psutil
+
 from pytest_specdec.engine import Endpoint
-from pytest_specdec.machine.idle import Spinners
 from pytest_specdec.machine.telemetry import Meter
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.store import Store
@@ -15,12 +17,23 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Server:
     endpoint: Endpoint
     meter: Meter
-    spinners: Spinners
+    on_the_cpu: list[psutil.Process]
     conversations: set[str] = field(default_factory=set)  # that it has been in
+    _paused: bool = False
+
+    def pause(self, paused: bool) -> None:
+        """Its threads spin for 10 to 200 ms after a request, which would slow the next server's.
+
+        A shorter spin changes the server's own speed, so it is suspended instead.
+        """
+        for process in self.on_the_cpu if paused != self._paused else ():
+            with suppress(psutil.Error):
+                (process.suspend if paused else process.resume)()
+        self._paused = paused
 
 
 class ServerPool:
@@ -36,13 +49,13 @@ class ServerPool:
         endpoint = self._open[arm] = arm.launcher.open(partial(self.store.add_log, arm.run))
         self.store.add(arm.run, replace(endpoint.started, launch=launch, date=now()))
         device, processes = arm.launcher.device, endpoint.processes()
-        spinners = Spinners([] if device.gpus else processes)
-        self.running[arm] = Server(endpoint, Meter(processes, device), spinners)
+        meter = Meter(processes, device)
+        self.running[arm] = Server(endpoint, meter, [] if device.gpus else processes)
         return self.running[arm]
 
     def give_way_to(self, arm: Arm) -> None:
         for other, server in self.running.items():
-            server.spinners.pause(other is not arm)
+            server.pause(other is not arm)
 
     def stop(self, arm: Arm) -> str:
         """Returns the server's last words."""

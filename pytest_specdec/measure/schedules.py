@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from pytest_specdec.analysis.speedup import LAUNCH_SIZE, MIN_LAUNCHES, MIN_PROMPTS
 from pytest_specdec.analysis.stopping import Stopping
@@ -74,7 +74,8 @@ def _launch_size(group: Group) -> int:
     total = len(group.prompts)
     if group.together and total <= _ONE_LAUNCH_UP_TO:
         return total
-    size = max(LAUNCH_SIZE, math.ceil(total / _LAUNCHES), group.cheap_launch_size())
+    cheap = 0 if group.together else group.cheap_launch_size()
+    size = max(LAUNCH_SIZE, math.ceil(total / _LAUNCHES), cheap)
     # Swapped servers run minutes apart, and only several blocks show the noise between them.
     size = min(size, math.ceil(total / MIN_LAUNCHES))
     return math.ceil(size / group.block_size) * group.block_size
@@ -85,7 +86,7 @@ class Borrowed:
     """What cells take from other runs, in place of generating it."""
 
     replayed: dict[Arm, Arm] = field(default_factory=dict)  # each with its source
-    anchor: Arm | None = None  # the control variate of the rest
+    anchors: dict[Arm, Arm] = field(default_factory=dict)  # each with its control variate
 
 
 def run_to_precision(group: Group, precision: float) -> Borrowed:
@@ -99,10 +100,11 @@ def run_to_precision(group: Group, precision: float) -> Borrowed:
         group.cells, _replay_sources(group.cells) if streamed else {}, order, precision
     )
     while True:
-        least = min(group.cheap_launch_size(), len(order) // _LAUNCHES)
+        most = LAUNCH_SIZE if group.together else len(order) // _LAUNCHES
+        least = min(group.cheap_launch_size(), most)
         work = {arm: set(own) for arm, own in stopping.next_launch(least).items()}
         if not work:
-            return Borrowed(stopping.replayed, stopping.anchor)
+            return Borrowed(stopping.replayed, stopping.anchors)
         wanted = set().union(*work.values())
         group.launch([prompt for prompt in group.prompts if prompt.id in wanted], work)
         for arm in stopping.replayed:
@@ -112,7 +114,7 @@ def run_to_precision(group: Group, precision: float) -> Borrowed:
 def _replay_sources(cells: list[Arm]) -> dict[Arm, Arm]:
     """Replay needs a drafter that looks text up, or one that proposes the same tokens at any k."""
     sources: dict[Arm, Arm] = {}
-    sweeps: dict[Speculation, list[Arm]] = defaultdict(list)
+    sweeps: dict[Speculation | None, list[Arm]] = defaultdict(list)
     for arm in cells:
         spec, setup = arm.cell.speculation, arm.cell.setup
         plain = not (setup.decoding.temperature or setup.decoding.prompt_cache or setup.source)
@@ -126,7 +128,7 @@ def _replay_sources(cells: list[Arm]) -> dict[Arm, Arm]:
             and spec.p_min == 0
             and spec.k != "server"
         ):
-            sweeps[replace(spec, k=0)].append(arm)
+            sweeps[arm.family].append(arm)
     for sweep in sweeps.values():
         longest = max(sweep, key=lambda arm: arm.k)
         sources |= {arm: longest for arm in sweep if arm is not longest}

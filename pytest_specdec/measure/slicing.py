@@ -3,22 +3,22 @@
 import math
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
 from pytest_specdec.analysis.slices import LEAST_PREFILL, LONGEST_DRAFT
-from pytest_specdec.engine import Request
+from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import RequestError, ServerError
-from pytest_specdec.measure.arm import Arm
+from pytest_specdec.measure.arm import Arm, twins
 from pytest_specdec.measure.requests import Requests
 from pytest_specdec.measure.supervisor import Supervisor
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Record, Slice
 
-_PREFILL_PIECES, _PIECE_TOKENS = 2, 32
-_STEPS = 10  # through one reply
+_PREFILL_PIECES = 6  # that a gate reads the end of a prompt in
+_ROUNDS_PER_STEP = 1.6  # for a gate's cell, so that quick rounds leave the time to slow ones
 _TURNS = (8, 300)  # in a launch
 
 
@@ -29,6 +29,7 @@ class Slicer:
         self._supervisor, self._requests, self._rotated = supervisor, requests, rotated
         self._walks = 0
         self.works = True
+        self.steps = 10  # of one walk
         self.good_enough = 0.002  # the standard error of one launch
 
     def run(self, arms: list[Arm], places: Sequence[tuple[Prompt, Record]], seconds: float) -> None:
@@ -45,7 +46,7 @@ class Slicer:
                 for arm, piece in pieces.items():
                     own = replace(piece, launch=self._supervisor.launch, turn=turn)
                     self._supervisor.pool.store.add(arm.run, own)
-                timed += [pieces] * all(piece.round_ms for piece in pieces.values())
+                timed += [pieces] * all(arm in pieces and pieces[arm].round_ms for arm in arms)
                 self.works = bool(timed) or turn < 4 * _TURNS[0]
                 if (
                     not self.works
@@ -65,27 +66,33 @@ class Slicer:
             self._walks += bool(walk)
             lap, index = divmod(self._walks, len(places))
             prompt, reply = places[index if walk else 0]
-            whole = self._requests.of(prompt, self._supervisor.pool.running[arms[0]].endpoint)
+            whole = self._requests.of(prompt, self._endpoint(arms[0]))
             skipped = lap * 7 * length % max(1, len(reply.tokens) - 2 * length)
             ids = whole.ids + reply.tokens[:skipped]
-            ends = [len(ids) - _PIECE_TOKENS * back for back in reversed(range(_PREFILL_PIECES))]
+            cuts = range(_PREFILL_PIECES if twins(arms) else 1)
+            ends = [len(ids) - LEAST_PREFILL * back for back in reversed(cuts)]
             for end in [end for end in ends[:-1] if end >= LEAST_PREFILL] + ends[-1:]:
                 piece = Request(ids=ids[:end], max_tokens=1, sampling=whole.sampling, cached=True)
                 pieces, tokens = self._turn(arms, piece)
                 yield pieces
-            for _ in range(_STEPS):
-                if not tokens:
+            rounds, enough = Counter[Arm](), _ROUNDS_PER_STEP * self.steps
+            for _ in range(self.steps):
+                sated = [own for own in twins(arms) if rounds[own[0]] >= enough]
+                walking = [arm for arm in arms if not any(arm in own for own in sated)]
+                if not (tokens and walking):
                     break
                 ids = ids + tokens
-                pieces, tokens = self._turn(arms, replace(piece, ids=ids, max_tokens=length))
+                pieces, tokens = self._turn(walking, replace(piece, ids=ids, max_tokens=length))
+                rounds.update({arm: len(own.round_ms) for arm, own in pieces.items()})
                 yield pieces
 
     def _turn(self, arms: list[Arm], request: Request) -> tuple[dict[Arm, Slice], list[int]]:
-        pool, found = self._supervisor.pool, {}
-        for arm in self._rotated(arms):
-            pool.give_way_to(arm)
-            found[arm] = pool.running[arm].endpoint.time_slice(request)
+        found = {arm: self._endpoint(arm).time_slice(request) for arm in self._rotated(arms)}
         return {arm: found[arm][0] for arm in arms}, found[arms[0]][1]
+
+    def _endpoint(self, arm: Arm) -> Endpoint:
+        self._supervisor.pool.give_way_to(arm)
+        return self._supervisor.pool.running[arm].endpoint
 
 
 def _reading_s(record: Record) -> float:

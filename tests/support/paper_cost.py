@@ -5,7 +5,7 @@ import math
 import random
 from collections import Counter, defaultdict
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +71,7 @@ def benchmark_order(per_domain):
 class Simulated:
     def __init__(self, cell, drawn, strata):
         self.cell, self.k, self._drawn, self._strata = cell, cell.k, drawn, strata
+        self.family = replace(cell.speculation, k=0)
         self.tokens = np.array([trace[1] - 1 for trace in drawn], float)
         self.rounds = np.array([trace[2][self.k] for trace in drawn], float)
         self.speed, self.launch = np.zeros(len(drawn)), np.full(len(drawn), -1)
@@ -113,8 +114,15 @@ def _calibration_tokens(prompts):
     return 31 * min(8, 2 + prompts // 24)
 
 
-def paper_trial(rng, precision, prompt_sd):
-    """Tokens by use under the fixed protocol and under `precision`, and each cell's outcome."""
+def paper_trial(rng, precision, prompt_sd, launch_sd=LAUNCH_SD, least_launch=0):
+    """Tokens by use under the fixed protocol and under `precision`, and each cell's outcome.
+
+    `least_launch` is the number of prompts that it takes to pay for loading the models.
+    """
+
+    def timing(size):
+        return np.exp(rng.normal(0, prompt_sd / 2**0.5, size) + rng.normal(0, launch_sd / 2**0.5))
+
     suite, groups = load_suite("paper"), defaultdict(list)
     for campaign in ("final", "curves", "ksweep"):
         for cell in cells_of(suite, campaign):
@@ -135,10 +143,14 @@ def paper_trial(rng, precision, prompt_sd):
         fixed["warm-ups"] += (len(cells) + 1) * 10 * WARM_UP
         strata = np.unique(order, return_inverse=True)[1]
         # Curves are read from the final runs.
-        own = {c.drafter: _unlike(rng, drawn, by_benchmark) for c in cells}
-        measured = [Simulated(c, own[c.drafter], strata) for c in cells if c.campaign != "curves"]
+        own = defaultdict(partial(_unlike, rng, drawn, by_benchmark))
+        measured = [
+            Simulated(c, own[replace(c.speculation, k=0)], strata)
+            for c in cells
+            if c.campaign != "curves"
+        ]
         if measured:
-            outcomes += _run_group(rng, measured, lengths, precision, prompt_sd, spent)
+            outcomes += _run_group(timing, measured, lengths, precision, least_launch, spent)
     return fixed, spent, outcomes
 
 
@@ -151,10 +163,7 @@ def _unlike(rng, drawn, by_benchmark):
     ]
 
 
-def _run_group(rng, cells, lengths, precision, prompt_sd, spent):
-    def timing(size):
-        return np.exp(rng.normal(0, prompt_sd / 2**0.5, size) + rng.normal(0, LAUNCH_SD / 2**0.5))
-
+def _run_group(timing, cells, lengths, precision, least_launch, spent):
     sources = {
         cell: next(c for c in cells if c.k == 10 and c.cell.drafter == cell.cell.drafter)
         for cell in cells
@@ -163,7 +172,7 @@ def _run_group(rng, cells, lengths, precision, prompt_sd, spent):
         and cell.cell.speculation.kind.token_by_token
     }
     stopping, launch = Stopping(cells, sources, range(len(lengths)), precision), 0
-    while work := stopping.next_launch():
+    while work := stopping.next_launch(least_launch):
         rows = sorted(set().union(*work.values()))
         base = np.zeros(len(lengths))
         base[rows] = timing(len(rows))

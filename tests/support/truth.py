@@ -8,9 +8,12 @@ import numpy as np
 
 from pytest_specdec.analysis.changes import Changes
 from pytest_specdec.analysis.figures import cell_figures
+from pytest_specdec.analysis.gains import Gains
 from pytest_specdec.analysis.gate_rule import judge_group
+from pytest_specdec.analysis.intervals import Noise
 from pytest_specdec.analysis.lossless import judge
 from pytest_specdec.analysis.sample import Sample
+from pytest_specdec.analysis.slices import with_whole_replies
 from pytest_specdec.jobs.tune_grid import DEFAULT_K
 from pytest_specdec.records import Audit, Calibration, Divergence, GateRule
 from tests.support.lab import ROOT, SOLO
@@ -147,23 +150,33 @@ def gate_trials(repeats, round_time=1.0, per_round=1.0, decode=1.0, seed=3):
 
 
 def false_alarms(machine, repeats, tolerance=0.05, launch_sd=0, seed=4):
-    """The share of gates that cry wolf, on ten launches drawn from real ones of one build."""
+    """The share of gates that cry wolf, on six launches drawn from real ones of one build."""
     rows = [json.loads(line) for line in GATE_NOISE.read_text().splitlines()]
     rows, rng = [row for row in rows if row["machine"] == machine], np.random.default_rng(seed)
 
+    def gains(drawn, name, turns):
+        table = [
+            (launch, turn, 0, gain / 1000 + luck, 1)
+            for launch, (row, luck) in enumerate(
+                zip(drawn, rng.normal(0, launch_sd, 6), strict=True)
+            )
+            for turn, gain in zip(turns(row), row[name], strict=True)
+        ]
+        return Gains(np.reshape(table, (-1, 5)))
+
     def changes():
-        drawn = [rows[index] for index in rng.choice(len(rows), 10, replace=False)]
-        launch = np.repeat(np.arange(10), [len(row["speed"]) for row in drawn])
-        rounds, scatter, prefill = np.array([row["sliced"] for row in drawn], float).T
+        drawn = [rows[index] for index in rng.choice(len(rows), 6, replace=False)]
+        launch = np.repeat(np.arange(6), [len(row["speed"]) for row in drawn])
         return Changes(
             launch=launch,
             prompt=np.arange(len(launch)),
             per_round=np.zeros(len(launch)),
-            speed=np.concatenate([row["speed"] for row in drawn]),
-            prefill=np.concatenate([row["prefill"] for row in drawn]),
-            sliced_rounds=rounds + rng.normal(0, launch_sd, 10),
-            sliced_scatter=scatter**2,
-            sliced_prefill=prefill,
+            speed=np.concatenate([row["speed"] for row in drawn]) / 1000,
+            prefill=np.concatenate([row["prefill"] for row in drawn]) / 1000,
+            sliced_rounds=gains(
+                drawn, "rounds", lambda row: np.repeat(range(len(row["turns"])), row["turns"])
+            ),
+            sliced_prefill=gains(drawn, "pieces", lambda row: range(len(row["pieces"]))),
         )
 
     rule = GateRule(cells=2, tolerance=tolerance)
@@ -184,3 +197,30 @@ def tune_trial(lab, rng, budget="12s"):
         for k in DEFAULT_K
     }
     return min(reply_ms.values()) / reply_ms[lab.read("tune.json")["targets"][0]["choice"]]
+
+
+def gain_coverage(launches, luck, repeats, seed=5):
+    """Of the gate's interval for a 4% loss, with a slice's rounds sharing bursts of noise."""
+    rng, hits = np.random.default_rng(seed), 0
+    launch, turn = np.divmod(np.repeat(np.arange(launches * 20), 2), 20)
+    for _ in range(repeats):
+        shared = np.repeat(0.05 * rng.standard_t(2, launches * 20), 2)
+        own = 0.03 * rng.standard_t(2, len(turn)) + rng.normal(0, luck, launches)[launch]
+        rows = np.column_stack([launch, turn, 0 * turn, shared + own - 0.04, 1 + 0 * turn])
+        value, noise = Gains(rows).estimate(launches)
+        hits += abs(value + 0.04) <= noise.half_width()
+    return hits / repeats
+
+
+def blend_coverage(launches, luck, repeats, seed=6):
+    """Of a speed from slices and whole replies together, whose true log is 0."""
+    rng, hits = np.random.default_rng(seed), 0
+    launch = np.repeat(np.arange(launches), 8)
+    for _ in range(repeats):
+        lucks = rng.normal(0, luck, launches)
+        slices = lucks + rng.normal(0, 0.02, launches)
+        sliced = slices.mean() + rng.normal(0, 0.01)
+        gaps = lucks[launch] + rng.normal(0, PROMPT_SD, len(launch)) - sliced
+        shift, noise = with_whole_replies(gaps, launch, Noise.of_mean(slices))
+        hits += abs(sliced + shift) <= noise.half_width()
+    return hits / repeats
