@@ -4,6 +4,8 @@ import json
 import sys
 import tempfile
 import time
+from functools import partial
+from itertools import cycle, permutations
 
 import numpy as np
 
@@ -35,19 +37,25 @@ def ask(url, prompt, **settings):
 
 def harness(session, arm, url, prompts):
     timer = Timer(Supervisor(session.rig.pool), Requests(arm.cell.setup, str))
-    ratios, speeds = [], []
-    for index, prompt in enumerate(prompts):
-        bare = ask(url, prompt) if index % 2 else None
+
+    def ours(prompt):
         (record,) = timer.time(arm, [prompt], "")
         session.planner.store.add(arm.run, record)
-        timings, _ = bare or ask(url, prompt)
-        speeds.append(1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"])
-        ratios.append(np.log(record.tok_per_s / speeds[-1]))
-    centre, pulls = steady_centre(np.array(ratios))
-    change = estimate(centre, Noise.of_mean(pulls * len(pulls)).around(centre), "+.1%")
-    print(
-        f"tok/s against a bare loop that doesn't stream: {change}, at {np.mean(speeds):.0f} tok/s"
-    )
+        return record.tok_per_s
+
+    def bare(prompt, stream):
+        timings, _ = ask(url, prompt, stream=stream)
+        return 1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"]
+
+    loops = {"streams": partial(bare, stream=True), "doesn't stream": partial(bare, stream=False)}
+    speeds = {loop: [] for loop in (ours, *loops.values())}
+    for prompt, order in zip(prompts, cycle(permutations(speeds))):
+        for loop in order:
+            speeds[loop].append(loop(prompt))
+    for name, loop in loops.items():
+        centre, pulls = steady_centre(np.log(speeds[ours]) - np.log(speeds[loop]))
+        change = estimate(centre, Noise.of_mean(pulls * len(pulls)).around(centre), "+.1%")
+        print(f"against a bare loop that {name}: {change}, at {np.median(speeds[loop]):.0f} tok/s")
 
 
 def recorder(url, prompts):

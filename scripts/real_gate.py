@@ -23,7 +23,7 @@ from pytest_specdec.analysis.sample import paired, usable
 from pytest_specdec.analysis.slices import paired_slices
 from pytest_specdec.engines.llamacpp.locate import find_build
 from pytest_specdec.jobs.bisect import bisect
-from pytest_specdec.jobs.job import scratch_job
+from pytest_specdec.jobs.job import open_job
 from pytest_specdec.jobs.options import Options
 from pytest_specdec.report.table import estimate
 from pytest_specdec.store import Index, LocalFiles, Store
@@ -135,7 +135,7 @@ def smallest(folder, suite_with):
 def bisection(folder, suite_with):
     builds = [build(folder / f"build-{n}", SLOWER_BY * (n >= 6)) for n in range(1, 9)]
     suite, began = suite_with(budget=120, tolerance=0.02), time.monotonic()
-    with scratch_job(suite, Options(server=builds[-1], against=builds[0])) as job:
+    with open_job(suite, Options(server=builds[-1], against=builds[0], out=folder / "out")) as job:
         found = bisect(job, cells_of(suite, "regression"), builds)
     named = found and Path(found.first_bad).parent.name
     print(f"build-6 is the first bad one. Named: {named}, in {time.monotonic() - began:.0f} s")

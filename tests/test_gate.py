@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 import pytest
 
 from pytest_specdec.analysis.drift import drifts
+from pytest_specdec.jobs.bisect import Bisection, Step
+from pytest_specdec.jobs.bug_report import conclusion
 from pytest_specdec.records import GatePoint
 from tests.support.lab import CELL, DRAFTER, NGRAM, SOLO, write_gguf
 from tests.support.standin import NEAR_TIE, WRONG
@@ -261,3 +263,10 @@ def test_bisect_needs_a_regression_between_the_ends(lab):
 
 def test_alpha_is_held_against_a_stored_one_only_on_the_same_prompts(lab, stored):
     assert lab.gate(stored, budget=0.001)[CELL]["old_alpha"] is None
+
+
+@pytest.mark.parametrize(("sure", "says"), [(True, "build is c; b is good"), (False, "may be c")])
+def test_bisect_doubts_its_answer_when_a_build_next_to_it_was_not_placed(sure, says):
+    steps = [Step("a", "good", "", sure=False), Step("b", "good", "", sure)]
+    found = Bisection(cell=None, fault=None, steps=steps, last_good="b", first_bad="c")
+    assert says in conclusion(found)

@@ -13,6 +13,7 @@ from pytest_specdec.jobs.session import Session
 from pytest_specdec.records import GateRule, RunConfig
 from pytest_specdec.records.runs import DEFAULT_ENGINE
 from pytest_specdec.report.gate_report import gate_sentence
+from pytest_specdec.report.table import estimate
 from pytest_specdec.suite import Cell
 
 
@@ -21,6 +22,7 @@ class Step:
     build: str
     outcome: str  # good, bad or skipped
     detail: str
+    sure: bool = True  # or the budget ended with the build close to halfway
 
 
 @dataclass(kw_only=True)
@@ -119,9 +121,9 @@ def _try(
     cells = list(dict.fromkeys([cell.baseline, cell]))
     side = Side("new", planner_for(job, engine, job.suite.gate.new_args))
     gate = session.gate(cells, good, side, GateRule(cells=len(cells), sequential=False))
-    verdicts = gate.run(job.options.budget or job.suite.gate.budget, is_open)
+    verdicts = gate.run(job.options.budget or job.suite.gate.budget, is_open, cell.id)
     seen, config = verdicts[-1], job.store.config(gate.entries[-1].run)
-    size = _size(seen, fault.cause)[0]
+    size, ends = _size(seen, fault.cause)
     no_server = verdicts[0].cause == "broken" and not cell.is_baseline
     if no_server or (fault.cause != "broken" and size is None):
         return Step(spec, "skipped", " ".join(seen.notes).partition("\n")[0]), None
@@ -130,6 +132,7 @@ def _try(
         detail = " ".join(seen.notes).partition("\n")[0] if bad else "it shows no such fault"
         return Step(spec, "bad" if bad else "good", detail), config
     assert size is not None
-    detail = f"{math.expm1(size):+.1%}, and the bad end is {math.expm1(2 * halfway):+.1%}"
+    shown = estimate(math.expm1(size), ends and (math.expm1(ends[0]), math.expm1(ends[1])), "+.1%")
+    detail = f"{shown}, and the bad end is {math.expm1(2 * halfway):+.1%}"
     detail += " (close to halfway)" * is_open(seen)
-    return Step(spec, "bad" if size < halfway else "good", detail), config
+    return Step(spec, "bad" if size < halfway else "good", detail, not is_open(seen)), config

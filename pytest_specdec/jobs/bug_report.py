@@ -22,6 +22,12 @@ _WHERE_TO_LOOK = {
 
 def conclusion(found: Bisection) -> str:
     text = f"The first bad build is {found.first_bad}; {found.last_good} is good."
+    ends = found.last_good, found.first_bad
+    if unsure := [step.build for step in found.steps if step.build in ends and not step.sure]:
+        text = (
+            f"The first bad build may be {found.first_bad}, but {' and '.join(unsure)} could not "
+            "be placed for sure. Run it again with a larger --budget."
+        )
     if found.skipped_between:
         text += f" It may be one that couldn't be tried: {', '.join(found.skipped_between)}."
     return text

@@ -92,14 +92,18 @@ class GroupGate:
         return [concluded(entry, arm) if arm else entry for entry, arm in self._begun]
 
     def run(
-        self, seconds: float, is_open: Callable[[GateCell], bool] = lambda cell: cell.open
+        self,
+        seconds: float,
+        is_open: Callable[[GateCell], bool] = lambda cell: cell.open,
+        only: str | None = None,
     ) -> list[GateCell]:
+        """`only` names a cell that gets all of the slices' time."""
         self._set_up()
         if self._arms:
             entry, arm = self._arms[0]
             with self._rig.reserved(arm.launcher.device, arm.cell.setup, entry.session):
                 started = time.monotonic()
-                self._launch_until_decided(seconds, is_open)
+                self._launch_until_decided(seconds, is_open, only)
                 self.seconds_spent = time.monotonic() - started
                 for _, own in self._arms if self._settings.health else ():
                     if not (own.cell.is_baseline or own.failure):
@@ -136,12 +140,14 @@ class GroupGate:
         known = {content for cell in stored for content in (*cell.prompts, *cell.replies)}
         return [prompt for prompt in self._prompts if prompt.content in known] or self._prompts
 
-    def _launch_until_decided(self, seconds: float, is_open: Callable[[GateCell], bool]) -> None:
+    def _launch_until_decided(
+        self, seconds: float, is_open: Callable[[GateCell], bool], only: str | None
+    ) -> None:
         settings, prompts = self._settings, self._comparable_prompts()
         # A stored speedup is from whole replies, so it is held against those.
         share = 0 if self._stored else _SLICE_SHARE
         group = self._group = self._rig.group([arm for _, arm in self._arms], self._prompts, share)
-        group.slicer.good_enough = settings.tolerance / 10
+        group.slicer.good_enough, group.slicer.only = settings.tolerance / 10, only
         once = self._cells[0].setup.decoding.prompt_cache or any(a.remembers for a in group.arms)
         size = min(
             settings.prompts_per_launch, len(prompts) if once else settings.prompts_per_launch

@@ -30,10 +30,12 @@ class Slicer:
         self._walks = 0
         self.works = True
         self.steps = 10  # of one walk
+        self.only: str | None = None  # the one cell of a gate whose time matters
         self.good_enough = 0.002  # the standard error of one launch
 
     def run(self, arms: list[Arm], places: Sequence[tuple[Prompt, Record]], seconds: float) -> None:
         """`arms` are running, a baseline first. `places` are its replies."""
+        arms = [arm for arm in arms if self.only in (None, arm.cell.id)] or arms
         deadline, timed = time.monotonic() + seconds, list[dict[Arm, Slice]]()
         # Room for the longest draft: the first token is the prefill's, and the last the target's.
         length = max(3, *(arm.k for arm in arms if arm.k <= LONGEST_DRAFT)) + 2
