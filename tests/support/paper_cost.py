@@ -22,7 +22,7 @@ from tests.support.truth import LAUNCH_SD, sample_of
 
 TRACES = Path(__file__).parents[1] / "data" / "traces.jsonl"
 WARM_UP = 8
-UNLIKE = 0.1  # of the prompts, which leaves two drafters correlated at about 0.8
+UNLIKE = 0.1  # of the prompts. It is an assumption, and was not measured.
 
 
 def _reply(length, stop, rounds):
