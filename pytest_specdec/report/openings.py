@@ -133,9 +133,9 @@ def gate_opening(gate: GateResult) -> Opening:
         for c in worst_first[:_BARS]
     ]
     return Opening(
-        headline=f"{answer} {headline(gate)}.",
+        headline=answer,
         chart=Chart(title="Change in speed", bars=bars, tolerance=gate.tolerance),
-        facts=[("", line) for line in gate_lines(gate)],
+        facts=[("", line) for line in (f"{headline(gate)}.", *gate_lines(gate))],
         change=change or None,
     )
 
