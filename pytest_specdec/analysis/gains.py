@@ -9,6 +9,7 @@ import numpy as np
 from pytest_specdec.analysis.intervals import Floats, Noise
 from pytest_specdec.analysis.sample import Pair
 from pytest_specdec.analysis.slices import LEAST_PREFILL, LONGEST_DRAFT, SlicePair
+from pytest_specdec.analysis.speedup import MIN_LAUNCHES
 
 Estimate = tuple[float, Noise]
 Launch = tuple[list[SlicePair], list[Pair]]  # the new build's first, in each pair
@@ -45,13 +46,9 @@ class Gains:
         for own, share in zip(kinds, shares / shares.sum(), strict=True):
             centre, pulls = steady_centre(gain[own])
             value, influence[own] = value + share * centre, share * pulls
-
-        def noise_over(groups: Floats) -> Noise:
-            sums = np.bincount(np.unique(groups, return_inverse=True)[1], influence)
-            return Noise.of_mean(sums.astype(float) * len(sums))
-
-        within, between = noise_over(launch * (turn.max() + 1) + turn), noise_over(launch)
-        if len(np.unique(launch)) < 3:
+        within = Noise.of_sum(influence, launch * (turn.max() + 1) + turn)
+        between = Noise.of_sum(influence, launch)
+        if len(np.unique(launch)) < MIN_LAUNCHES:
             return value, Noise(max(within.variance, between.variance), between.df)
         # A few launches say little of their own spread, and their turns say most of it.
         luck = max(between.variance - within.variance, _LEAST_LUCK * within.variance)

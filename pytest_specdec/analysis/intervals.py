@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,12 @@ class Noise:
     def of_mean(cls, values: Floats) -> "Noise":
         n = len(values)
         return cls(float(values.var(ddof=1)) / n, n - 1) if n > 1 else cls(math.inf, 1)
+
+    @classmethod
+    def of_sum(cls, parts: Floats, groups: NDArray[Any]) -> "Noise":
+        """The parts of one group are alike, so each group counts once."""
+        sums = np.bincount(np.unique(groups, return_inverse=True)[1], parts).astype(float)
+        return cls.of_mean(sums * len(sums))
 
     def __add__(self, other: "Noise") -> "Noise":
         """Welch and Satterthwaite's rule."""

@@ -145,9 +145,7 @@ class Sample:
         """Of its mean. The turns of one conversation are alike, so each counts once."""
         if self.conversation is None or self.conversations == len(self):
             return Noise.of_mean(influence)
-        groups = np.unique(self.conversation, return_inverse=True)[1]
-        sums = np.bincount(groups, influence - influence.mean())
-        return Noise.of_mean(sums * len(sums) / len(self))
+        return Noise.of_sum((influence - influence.mean()) / len(self), self.conversation)
 
     @property
     def round_cost(self) -> Floats:

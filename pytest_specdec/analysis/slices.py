@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from pytest_specdec.analysis.intervals import Floats, Noise
 from pytest_specdec.analysis.sample import Pair, Sample
+from pytest_specdec.analysis.speedup import MIN_LAUNCHES
 from pytest_specdec.records import Record, Run, Slice
 
 LONGEST_DRAFT = 16  # a slice with room for more would be too long to share the noise
 LEAST_PREFILL = 16  # tokens
 _LEAST_ROUNDS = 3  # of one draft length
-_LEAST_LAUNCHES = 3  # that show how much launches differ
 _STALL = math.log(3)  # a round so far from its like is left to the whole replies
 _METHOD_ERROR = Noise(0.01**2)  # of a slice against the same rounds in a whole reply
 _ALLOWED_GAP = 0.02
@@ -66,11 +66,10 @@ def with_whole_replies(gaps: Floats, launch: NDArray[Any], noise: Noise) -> tupl
     `gaps` are the logs of their speeds over the slices'. No number of slices removes the
     method's own error, so a long run would never get precise without this.
     """
-    sliced, sizes = noise + _METHOD_ERROR, np.bincount(launch)
-    if np.count_nonzero(sizes) < _LEAST_LAUNCHES:
+    sliced = noise + _METHOD_ERROR
+    if len(np.unique(launch)) < MIN_LAUNCHES:
         return 0.0, sliced
-    misses = np.bincount(launch, gaps - gaps.mean())[sizes > 0]
-    by_launch = Noise.of_mean(misses.astype(float) * len(misses) / len(gaps))
+    by_launch = Noise.of_sum((gaps - gaps.mean()) / len(gaps), launch)
     whole = max(Noise.of_mean(gaps), by_launch, key=lambda own: own.variance)
     weight = sliced.half_width() ** 2 / (sliced.half_width() ** 2 + whole.half_width() ** 2)
     # A launch's luck is in both.
@@ -106,14 +105,10 @@ def _round_costs(pairs: Sequence[SlicePair]) -> tuple[Floats, Floats, Noise] | N
     if not costs:
         return None
     costs.setdefault(0.0, 1.0)
-
-    def noise_over(groups: Floats) -> Noise:
-        used = np.unique(groups[expected > 0], return_inverse=True)[1]
-        misses = np.bincount(used, (ms - expected)[expected > 0])
-        return Noise.of_mean(misses * len(misses) / expected.sum())
-
-    noise = noise_over(turn)
-    if len(launches) >= _LEAST_LAUNCHES:
-        noise = max(noise, noise_over(launch), key=lambda own: own.variance)
+    used = expected > 0
+    misses = (ms - expected)[used] / expected.sum()
+    noise = Noise.of_sum(misses, turn[used])
+    if len(launches) >= MIN_LAUNCHES:
+        noise = max(noise, Noise.of_sum(misses, launch[used]), key=lambda own: own.variance)
     sizes = sorted(costs)
     return np.array(sizes), np.array([costs[value] for value in sizes]), noise
