@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-INTERRUPTED = 130  # the exit status, as shells have it
+# Exit statuses. The first two are pytest's, and the last is as shells have it.
+CRASH, NOTHING_MEASURED, UNDECIDED, INTERRUPTED = 3, 4, 5, 130
 
 
 class SpecdecError(Exception):
@@ -65,16 +66,20 @@ class RequestError(SpecdecError):
     """A live server refused one request."""
 
 
+class RefusedError(RequestError):
+    """The request itself is at fault, so a second try can't help."""
+
+
 class DisconnectedError(RequestError):
     """The connection broke, which is how a crash shows first."""
 
 
-class InvalidReplyError(RequestError):
+class InvalidReplyError(RefusedError):
     """The reply's counters or times can't be true."""
 
 
-class OverContextError(RequestError):
-    """The prompt is longer than the context, so a retry can't help."""
+class OverContextError(RefusedError):
+    """The prompt is longer than the context."""
 
 
 class UnsupportedError(SpecdecError):

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 OPTION = re.compile(r"(?<![\w-])--?[a-z][a-z-]*")
 # From an option as `specdec` spells it, to what is typed under pytest.
+_SHARED = "against budget data fresh history no-strict out precision server strict suite"
 UNDER_PYTEST = {"-k": "-k", "-m": "-m", "-v": "-v"} | {
-    f"--{name}": f"--specdec-{name}"
-    for name in "against budget data fresh history out precision server strict suite".split()  # noqa: SIM905
+    f"--{name}": f"--specdec-{name}" for name in _SHARED.split()
 }
 _spellings = [UNDER_PYTEST]  # the last is the running command's
 

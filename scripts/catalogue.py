@@ -23,18 +23,19 @@ def outcome(case):
 def main(words):
     every = [*catalogue.cases(), *engines.cases()]
     cases = [case for case in every if all(w in f"{case[0]} {case[1]}" for w in words)]
-    scores = defaultdict(Counter)
+    scores, wrong = defaultdict(Counter), 0
     with ProcessPoolExecutor() as workers:
         for (fault, path), found in zip(cases, workers.map(outcome, cases), strict=True):
             scores[fault][found] += 1
-            if found not in (catalogue.CAUGHT, catalogue.PASSED):
+            if catalogue.is_wrong(fault, path, found):
+                wrong += 1
                 print(f"{found}: {fault}, on {path}", file=sys.stderr, flush=True)
     rows = [
         [fault, own.total(), *(own[name] for name in catalogue.OUTCOMES)]
         for fault, own in scores.items()
     ]
     print(tabulate(rows, ["Fault", "Paths", *catalogue.OUTCOMES], tablefmt="github"))
-    return any(own[catalogue.FALSE_PASS] or own[catalogue.FALSE_ALARM] for own in scores.values())
+    return bool(wrong)
 
 
 if __name__ == "__main__":

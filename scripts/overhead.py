@@ -8,7 +8,6 @@ from functools import partial
 from itertools import cycle, permutations
 
 import numpy as np
-from pytest_specdec.analysis.gains import steady_centre
 
 from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.engines.shared.transport import Transport
@@ -53,8 +52,8 @@ def harness(session, arm, url, prompts):
         for loop in order:
             speeds[loop].append(loop(prompt))
     for name, loop in loops.items():
-        centre, pulls = steady_centre(np.log(speeds[ours]) - np.log(speeds[loop]))
-        change = estimate(centre, Noise.of_mean(pulls * len(pulls)).around(centre), "+.1%")
+        gaps = np.log(speeds[ours]) - np.log(speeds[loop])
+        change = estimate(gaps.mean(), Noise.of_mean(gaps).around(gaps.mean()), "+.1%")
         print(f"against a bare loop that {name}: {change}, at {np.median(speeds[loop]):.0f} tok/s")
 
 

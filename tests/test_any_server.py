@@ -1,7 +1,9 @@
 """Servers that give only streamed text and a token count, on a stand-in."""
 
 import json
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from pytest_specdec.analysis.output.lossless import judge
@@ -17,9 +19,11 @@ def check(lab, **truth):
         return lab.check(*urls, "--max-tokens", 24)
 
 
-def parting(prompt, at):
+def parting(prompt, at, origin=""):
     found = [Divergence(position=at, kind="parted")]
-    return Audit(prompt=prompt, block="", checked=at + 1, total=64, divergences=found)
+    return Audit(
+        prompt=prompt, origin=origin, block="", checked=at + 1, total=64, divergences=found
+    )
 
 
 def test_equal_text_passes_and_the_answer_says_what_is_unknown(lab):
@@ -79,7 +83,9 @@ def test_servers_that_cant_be_compared_are_refused(lab, truth, cause):
         ([2, 1, 1], 0, "lossy"),  # as mlx-lm gave with a repetition penalty
         ([0], 0, "unknown"),
         ([5, 3], 3, "unknown"),  # as a sound mlx-lm gave
-        ([11] * 200, 0, "unknown"),
+        ([11] * 6, 0, "lossy"),
+        ([11] * 100, 100, "unknown"),
+        ([40] * 200, 0, "unknown"),
     ],
 )
 def test_only_frequent_partings_are_a_fault(partings, whole_replies, verdict):
@@ -89,7 +95,7 @@ def test_only_frequent_partings_are_a_fault(partings, whole_replies, verdict):
 
 
 def test_one_near_tie_is_no_fault_however_often_its_prompt_is_sent():
-    audits = [parting(f"p@users8-{n}", 0) for n in range(8)]
+    audits = [parting(f"p@users8-{n}", 0, origin="p") for n in range(8)]
     assert judge(audits, [], len(audits)).verdict == "unknown"
 
 
@@ -113,3 +119,27 @@ def test_a_tool_call_counts_without_its_random_id():
     choice = {"delta": {"tool_calls": [call]}, "finish_reason": "tool_calls"}
     event = {"choices": [choice], "usage": {"completion_tokens": 5}}
     assert read_stream([(1.0, f"data: {json.dumps(event)}".encode())]).chunks[0].calls == "read{}"
+
+
+@pytest.mark.parametrize("mark", "@-#~")
+def test_an_id_is_never_parsed(lab, mark):
+    lab.prompts(0, *({"id": f"a{mark}{n}", "prompt": f"question {n}"} for n in range(1, 7)))
+    with text_urls(lab, rounding=0, fault="a wrong token") as urls:
+        status, _ = lab.check(*urls, "--max-tokens", 24)
+    assert (status, lab.own()["lossless"]) == (1, "lossy")
+
+
+@pytest.mark.parametrize(
+    ("rate", "least", "most"), [(0.01, 0, 0.005), (0.03, 0, 0.01), (0.2, 0.9, 1)]
+)
+def test_how_often_replies_that_part_at_a_known_rate_are_convicted(rate, least, most):
+    rng, whole = np.random.default_rng(0), Audit(prompt="", block="", checked=64, total=64)
+
+    def verdict():
+        places = enumerate(rng.geometric(rate, 8) - 1)
+        audits = [
+            parting(str(n), at) if at < 64 else replace(whole, prompt=str(n)) for n, at in places
+        ]
+        return judge(audits, [], len(audits)).verdict
+
+    assert least <= np.mean([verdict() == "lossy" for _ in range(500)]) <= most

@@ -23,7 +23,9 @@ def sample():
 
 
 @pytest.mark.parametrize(("fault", "path"), list(sample()))
-def test_no_fault_passes_and_no_sound_server_fails(lab, fault, path):
-    outcome = catalogue.run(lab, fault, path)
-    assert outcome not in (catalogue.FALSE_PASS, catalogue.FALSE_ALARM)
-    assert outcome != catalogue.UNSURE or path != catalogue.HEALTH
+def test_every_fault_is_convicted_and_every_sound_server_passes(lab, fault, path):
+    assert catalogue.run(lab, fault, path) in (catalogue.CAUGHT, catalogue.PASSED)
+
+
+def test_a_product_that_never_answers_fails_the_catalogue():
+    assert all(catalogue.is_wrong(*case, catalogue.UNSURE) for case in catalogue.cases())

@@ -93,14 +93,18 @@ def test_a_changed_input_is_never_reused(lab, change):
     assert not after["reused"]
 
 
-@pytest.mark.parametrize("fault", ["crash", "hang", "error"])
-def test_one_fault_is_retried(lab, fault):
+@pytest.mark.parametrize(
+    ("fault", "timed", "starts"), [("crash", 12, 3), ("hang", 11, 3), ("error", 12, 2)]
+)
+def test_one_fault_fails_the_cell_and_the_run_goes_on(lab, fault, timed, starts):
     lab.suite(tables="[measure]\ntimeout = 2")
     lab.faults(cell={"on": "<5>", "do": fault, "once": True})
     cell = lab.run()[CELL]
-    assert (cell["n"], cell["excluded"]) == (12, {})
-    assert len(lab.journal("start")) == (2 if fault == "error" else 3)
+    assert (cell["n"], len(lab.journal("start"))) == (timed, starts)
+    assert cell["findings"][0]["fails"]
+    assert "on p5" in cell["findings"][0]["headline"]
     assert no_server_is_left(lab)
+    assert lab.run()[CELL]["findings"] == []
 
 
 def test_restarts_are_bounded(lab):

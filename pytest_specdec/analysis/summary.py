@@ -11,6 +11,7 @@ from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.change.stored import differences
 from pytest_specdec.analysis.choice.decision import Decision, decide
 from pytest_specdec.analysis.choice.two_commands import TwoCommands
+from pytest_specdec.analysis.outcomes import Outcome, gate_outcome, ranked, worst
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.records import Asked, Entry, GatePoint, GateRule, Run, RunConfig, StoredBaseline
 
@@ -28,6 +29,21 @@ class GateResult:
     history: list[GatePoint] = field(default_factory=list)
     drift: list[Drift] = field(default_factory=list)
 
+    @property
+    def worst_first(self) -> list[GateCell]:
+        """Of equals, the largest loss first."""
+
+        def loss(cell: GateCell) -> float:
+            return min(cell.change or 0, 1 / (1 + (cell.ttft_change or 0)) - 1)
+
+        return sorted(self.cells, key=lambda cell: (gate_outcome(cell).rank, loss(cell)))
+
+    @property
+    def outcome(self) -> Outcome:
+        if all(cell.doubt == "not-comparable" for cell in self.cells):
+            return Outcome.NOT_MEASURED
+        return worst(map(gate_outcome, self.cells))
+
     def with_history(self, history: list[GatePoint]) -> "GateResult":
         return replace(self, history=history, drift=drifts(history, self.tolerance))
 
@@ -40,6 +56,19 @@ class Summary:
     gate: GateResult | None = None
     decisions: list[Decision] = field(default_factory=list)  # of `tune`
     asked: dict[str, Asked] = field(default_factory=dict)  # by session
+
+    @property
+    def outcome(self) -> Outcome:
+        """The worst of its cells'. A gate's cells are judged against the old build."""
+        found = [outcome for outcome, _ in ranked(self._judged)]
+        is_gated = self.gate and any(cell.entry.gate for cell in self.cells)
+        return worst([*found, self.gate.outcome] if self.gate and is_gated else found)
+
+    @property
+    def _judged(self) -> list[CellResult]:
+        tuned = [cell for decision in self.decisions for cell in decision.judged]
+        others = (cell for cell in self.cells if cell.entry.campaign not in ("search", "tune"))
+        return [*tuned, *(cell for cell in others if not cell.entry.gate)]
 
     @property
     def tokens_saved(self) -> int:
@@ -90,9 +119,12 @@ def summarise(entries: list[Entry], read_run: LoadRun, stored: StoredBaseline | 
 
 
 def _decision(confirmed: list[CellResult], cells: list[CellResult], load: LoadRun) -> Decision:
-    raced = [c for c in cells if c.entry.campaign == "search" and c.n and not c.is_baseline]
-    tried = [cell.id for cell in raced if cell.entry.baseline_id == confirmed[0].id]
-    return replace(decide(confirmed, load), tried=tried)
+    raced = [
+        c for c in cells if c.entry.campaign == "search" and c.entry.baseline_id == confirmed[0].id
+    ]
+    broken = [cell for cell in (*raced, *confirmed) if cell.broke_down]
+    tried = [cell.id for cell in raced if cell.n and not cell.is_baseline]
+    return replace(decide(confirmed, load), tried=tried, broken=broken)
 
 
 def _gate(entries: list[Entry], load: LoadRun, stored: StoredBaseline | None) -> GateResult:
@@ -109,7 +141,8 @@ def _gate(entries: list[Entry], load: LoadRun, stored: StoredBaseline | None) ->
         configs["old"] = stored.cells[0].config
         note = "Not compared: it is in the stored baseline, and no longer in the suite."
         cells += [
-            GateCell(id=name, verdict="inconclusive", notes=[note]) for name in stored.dropped
+            GateCell(id=name, verdict="inconclusive", doubt="not-comparable", notes=[note])
+            for name in stored.dropped
         ]
     old, new = configs.get("old"), configs.get("new")
     before, after = (config.defaults if config else {} for config in (old, new))

@@ -46,8 +46,9 @@ def check(
     """Is speculation helping your server, and is its output unharmed?
 
     It runs COMMAND as typed, and the same without speculation. Exits 1 if the output is lossy,
-    or the speculation that it asks for doesn't run.
+    a server breaks down, or the speculation that it asks for doesn't run.
     """
+    from pytest_specdec.analysis.outcomes import Outcome
     from pytest_specdec.jobs.job import open_job
     from pytest_specdec.jobs.options import Options
     from pytest_specdec.jobs.publish import conclude_run
@@ -77,15 +78,13 @@ def check(
         except KeyboardInterrupt:
             interrupted = True
         summary, text = conclude_run(suite, options)
-    results = [c for c in summary.cells if c.entry.session == options.session] if summary else []
-    if not results or any(result.entry.state == "unfinished" for result in results):
+    if not summary or any(result.entry.state == "unfinished" for result in summary.cells):
         click.echo(common.NOTHING_KNOWN, err=True)
         raise SystemExit(INTERRUPTED)
-    baseline, cell = results
-    if baseline.is_to_blame(cell):
+    baseline, cell = summary.cells
+    if summary.outcome is Outcome.NOT_MEASURED:
         raise SpecdecError(
             "\n".join([f"Your server can't be measured: {baseline.reason}", *map(str, cell.faults)])
         )
     click.echo(text)
-    is_bad = cell.status == "failed" or cell.lossless == "lossy" or cell.faults
-    raise SystemExit(1 if is_bad else INTERRUPTED * interrupted)
+    raise SystemExit(summary.outcome.exit_status() or INTERRUPTED * interrupted)

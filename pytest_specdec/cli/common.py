@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from pytest_specdec.errors import INTERRUPTED, InternalError, SpecdecError, explained
+from pytest_specdec.errors import (
+    CRASH,
+    INTERRUPTED,
+    NOTHING_MEASURED,
+    InternalError,
+    SpecdecError,
+    explained,
+)
 from pytest_specdec.keys import hidden
 from pytest_specdec.measure.progress import Terminal, logged_to
 from pytest_specdec.records import Asked
@@ -23,7 +30,6 @@ if TYPE_CHECKING:
     from pytest_specdec.jobs.options import Options
 
 NOTHING_KNOWN = "Stopped before anything was known."
-CRASH, BAD_INPUT = 3, 4  # as pytest has them
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -45,11 +51,11 @@ class Commands(click.Group):
                 return super().invoke(ctx)
         except SpecdecError as error:
             click.echo(inert(f"ERROR: {error}"), err=True)
-            status = CRASH if isinstance(error, InternalError) else BAD_INPUT
+            status = CRASH if isinstance(error, InternalError) else NOTHING_MEASURED
             ctx.exit(ctx.meta.get("error_status", status))
         except click.UsageError as error:
             error.show()
-            ctx.exit(ctx.meta.get("error_status", BAD_INPUT))
+            ctx.exit(ctx.meta.get("error_status", NOTHING_MEASURED))
         except KeyboardInterrupt:
             Terminal().say("specdec: stopped by Ctrl-C")
             ctx.exit(INTERRUPTED)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pytest_specdec.cli import common, sources
-from pytest_specdec.errors import BuildError, UnreachableError
+from pytest_specdec.errors import UNDECIDED, BuildError, UnreachableError
 from pytest_specdec.shell import command_line, folder_name, inert, slug
 from pytest_specdec.suite import Suite, parse_suite
 from pytest_specdec.suite.cells import with_baselines
@@ -42,7 +42,8 @@ def _abort_on_bad_input(ctx: click.Context, _: click.Parameter, value: bool) -> 
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
     help="The loss that may pass [the suite's, else 0.05].",
 )
-@common.option("strict", is_flag=True, help="Exit 1 on an inconclusive cell too.")
+@common.option("strict", is_flag=True, help="Exit 1, and not 5, when it is undecided.")
+@common.option("no-strict", "no_strict", is_flag=True, help="Exit 0 when it is undecided.")
 @click.option(
     "--bisect-run",
     "--git-bisect",
@@ -58,6 +59,7 @@ def gate(
     max_tokens: int | None,
     words: tuple[str, ...],
     strict: bool,
+    no_strict: bool,
     bisect_run: bool,
     health: bool,
     tolerance: float | None,
@@ -65,13 +67,16 @@ def gate(
 ) -> None:
     """Is it safe to update? Run your server, or a suite, on a new build and an old one.
 
-    A preset's or llama-swap's models all run, unless --model names one. Exits 1 if any is worse.
+    A preset's or llama-swap's models all run, unless --model names one. Exits 0 only for Ship:
+    1 if any is worse, 4 if nothing could be measured, and 5 if it is undecided.
     """
     from pytest_specdec.jobs.job import open_job
     from pytest_specdec.jobs.options import Options
     from pytest_specdec.jobs.publish import conclude_run
     from pytest_specdec.jobs.session import Session
 
+    if strict and no_strict:
+        raise click.UsageError("Give --strict or --no-strict, and not both.")
     target, tables = sources.target_from(given), sources.traffic_tables(prompts, max_tokens)
     if target and "url" in target:
         raise click.UsageError("The gate starts each build, so it needs a command, and not a URL.")
@@ -100,19 +105,17 @@ def gate(
             raise SystemExit(SKIP) from error
         session.prepare()
         with common.reported_if_stopped(settings, options):
-            gated = filter(session.is_gated, with_baselines(cells))
-            verdicts = {cell: session.verdict(cell) for cell in gated}
+            for cell in filter(session.is_gated, with_baselines(cells)):
+                session.verdict(cell)
         summary, text = conclude_run(settings, options)
     click.echo(text)
-    assert summary and summary.gate
-    unclear = [cell.id for cell in summary.gate.cells if cell.verdict == "inconclusive"]
-    if unclear:
-        click.echo(inert("\n  ".join(["Inconclusive:", *unclear])))
-    wont_start = all(v.cause == "broken" for cell, v in verdicts.items() if cell.is_baseline)
-    if any(verdict.verdict in ("regressed", "incomplete") for verdict in verdicts.values()):
-        raise SystemExit(SKIP if bisect_run and wont_start else 1)
-    if unclear and (bisect_run or strict):
-        raise SystemExit(SKIP if bisect_run else 1)
+    assert summary
+    status = summary.outcome.exit_status(strict=bisect_run or not no_strict)
+    if bisect_run and status:
+        ran = any(cell.status == "ok" for cell in summary.cells)
+        # To git, a build that can't be judged is skipped, and not bad.
+        raise SystemExit(1 if summary.outcome.is_failure and ran else SKIP)
+    raise SystemExit(1 if strict and status == UNDECIDED else status)
 
 
 def _own_suite(target: dict[str, Any], tables: dict[str, Any], options: "Options") -> Suite:

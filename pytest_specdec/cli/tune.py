@@ -140,6 +140,8 @@ def tune(
         drop_outdated(job)
         save_asked(settings, options)
         summary = publish(out)
+        stored = {decision.baseline.id: decision for decision in summary.decisions}
+        tunings = [replace(own, decision=stored[own.baseline.id]) for own in tunings]
         answers = [_document(tuning) for tuning in tunings]
         tokens = summary.generated_tokens
         first = {key: answers[0][key] for key in ("outcome", "command", "diff")}
@@ -149,7 +151,7 @@ def tune(
     for text in warnings_for([tuning.baseline for tuning in tunings]):
         click.echo(labelled("Warning", text))
     click.echo(report_line(out))
-    raise SystemExit(1 if any(tuning.baseline.status != "ok" for tuning in tunings) else 0)
+    raise SystemExit(summary.outcome.exit_status())
 
 
 def _users_tuner(session: Session, baseline: Cell, users: int | None) -> UsersTuner | None:

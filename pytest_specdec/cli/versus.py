@@ -66,7 +66,7 @@ def versus(
 ) -> None:
     """Is this flag, quant or fork better? Compare two commands' time, memory and output.
 
-    Each runs as typed. Exits 1 if one of them can't be measured.
+    Each runs as typed. Exits 1 if a server breaks down, and 4 if one can't be measured.
     """
     from pytest_specdec.jobs.job import open_job
     from pytest_specdec.jobs.options import Options
@@ -91,7 +91,7 @@ def versus(
         click.echo(common.NOTHING_KNOWN, err=True)
         raise SystemExit(INTERRUPTED)
     click.echo(text)
-    raise SystemExit(1 if any(cell.status != "ok" for cell in summary.cells) else status)
+    raise SystemExit(summary.outcome.exit_status() or status)
 
 
 def _suite(name: str, command: list[str], model: str | None, tables: dict[str, Any]) -> Suite:

@@ -87,7 +87,7 @@ def _history(gate: GateResult, suite: str, path: Path) -> list[GatePoint]:
 
 
 def conclude_run(suite: Suite, options: Options) -> tuple[Summary | None, str | None]:
-    """Publish after a run. Returns the summary, and what to print of this run's cells."""
+    """Publish after a run. Returns the summary of this run's cells, and what to print."""
     folder = options.folder_for(suite)
     if not drop_outdated(Job(suite, options, Store(LocalFiles(folder)), Terminal())):
         return None, None
@@ -95,4 +95,5 @@ def conclude_run(suite: Suite, options: Options) -> tuple[Summary | None, str | 
     summary = publish(folder, options.history and options.root / options.history)
     cells = [cell for cell in summary.cells if cell.entry.session == options.session]
     alerts = tell_github(summary, cells, any(c.entry.campaign in showing("gate") for c in cells))
-    return summary, "\n".join([terminal_report(summary, cells, folder, options.detail), *alerts])
+    text = "\n".join([terminal_report(summary, cells, folder, options.detail), *alerts])
+    return replace(summary, cells=cells), text

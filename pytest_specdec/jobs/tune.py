@@ -79,9 +79,7 @@ class Tuner:
             for runner_up in finalists[1:2]:
                 if tuning.winner and tuning.winner.lossless == "lossy":
                     tuning = self._confirm([runner_up], held)
-        tried = [standing.id for standing in self.standings if standing.prompts]
-        decision = replace(tuning.decision, tried=tried)
-        return replace(tuning, decision=decision, standings=self.standings)
+        return replace(tuning, standings=self.standings)
 
     @property
     def standings(self) -> list[Standing]:

@@ -12,7 +12,7 @@ from pytest_specdec.analysis.basis.sample import (
     paired,
     usable,
 )
-from pytest_specdec.analysis.faults.findings import may_draft_nothing, speculation_only_errors
+from pytest_specdec.analysis.faults.findings import may_draft_nothing
 from pytest_specdec.analysis.speed.loops import without_loops
 from pytest_specdec.analysis.speed.replay import replayed_counts
 from pytest_specdec.analysis.speed.slices import timed_sample
@@ -40,15 +40,13 @@ class Arm:
     failure: str | None = None
     absent: bool = False
     restarts: int = 0
-    _forgiven: int = field(init=False, default=0)
+    earlier_failures: int = field(init=False, default=0)
 
     def __post_init__(self) -> None:
-        # A run that failed for its errors gets another go at them.
-        pairs = self.pairs()
-        lost = lost_prompts(self.run, pairs)
-        ours_alone = speculation_only_errors(self.run, self.baseline.run)
-        if ours_alone or lost_too_many(len(lost), len(lost) + len(pairs)):
-            self._forgiven = len(self.run.failures)
+        # A run that failed for the requests that it lost gets another go at them.
+        lost = lost_prompts(self.run, pairs := self.pairs())
+        if lost_too_many(len(lost), len(lost) + len(pairs)):
+            self.earlier_failures = len(self.run.failures)
 
     @property
     def baseline(self) -> "Arm":
@@ -97,11 +95,8 @@ class Arm:
         if self.versus and not self.versus.failure:
             answered = {record.prompt for record, _ in paired(self.run, self.versus.run)}
             done &= answered | {failure.prompt for failure in self.versus.run.failures}
-        done |= {
-            failure.prompt
-            for index, failure in enumerate(self.run.failures)
-            if index >= self._forgiven or failure.cause == "over_context"
-        }
+        done |= {failure.prompt for failure in self.run.failures[self.earlier_failures :]}
+        done |= {own.prompt for own in self.run.failures if own.cause == "over_context"}
         return [prompt for prompt in self.order if prompt not in done]
 
     @property

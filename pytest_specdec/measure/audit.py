@@ -3,7 +3,6 @@
 import math
 import re
 from bisect import bisect_right
-from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +15,7 @@ from pytest_specdec.analysis.output.draws import (
     excess_logprob,
 )
 from pytest_specdec.analysis.output.endings import wrong_ending
+from pytest_specdec.analysis.output.received import damaged_part, differing_part
 from pytest_specdec.errors import InvalidReplyError, RequestError
 from pytest_specdec.records import (
     Audit,
@@ -46,14 +46,15 @@ _THINKING_ENDS = r"</[\w:]*think\w*>|\[/THINK\]|<channel\|>|<\|end\|>|<\|END_THI
 
 
 def audit_without_server(record: Record, base: Record, k: int = 0) -> Audit | None:
-    """For a reply that agrees as far as both go, and ends rightly. None for the rest."""
+    """For a reply whose tokens agree as far as both go, and end rightly. None for the rest."""
     reply, agreed = record.tokens, shared_length(record.tokens, base.tokens)
     audit = Audit(prompt=record.prompt, block=record.block, checked=agreed, total=len(reply))
     is_text_only = not (reply or base.tokens)
     has_same_count = record.token_count == base.token_count
     if record.text == base.text and (is_text_only or (record.lost_ids and has_same_count)):
         count = len(reply) or record.token_count
-        return replace(audit, checked=count, total=count)
+        damaged = differing_part(record, base) if has_same_count else None
+        return replace(audit, checked=count, total=count, divergences=[damaged] if damaged else [])
     if is_text_only and _overshoots(record, base):
         return replace(audit, checked=base.token_count, total=base.token_count)
     if is_text_only:
@@ -61,9 +62,17 @@ def audit_without_server(record: Record, base: Record, k: int = 0) -> Audit | No
     if record.lost_ids or base.lost_ids or not (reply and base.tokens):
         return replace(audit, checked=0, error="the server didn't give every token id")
     parted = agreed < min(len(reply), len(base.tokens))
-    if parted or wrong_ending(record, base, k) or _is_misspelt(record, base):
+    if parted or wrong_ending(record, base, k):
         return None
+    is_alike = (reply, record.stop) == (base.tokens, base.stop)
+    if is_alike and (damaged := differing_part(record, base)):
+        return replace(audit, divergences=[damaged])
     return replace(audit, draws=Draws(shared=agreed)) if base.is_sampled else audit
+
+
+def agrees(record: Record, base: Record, k: int = 0) -> bool:
+    audit = audit_without_server(record, base, k)
+    return audit is not None and not audit.divergences
 
 
 def _overshoots(record: Record, base: Record) -> bool:
@@ -71,26 +80,6 @@ def _overshoots(record: Record, base: Record) -> bool:
     extra = record.token_count - base.token_count
     is_cut = record.stop == base.stop == "limit" and 0 < extra <= _LONGEST_DRAFT
     return is_cut and record.text.startswith(base.text.rstrip("\ufffd"))
-
-
-def _is_misspelt(record: Record, base: Record) -> bool:
-    """A reply may end inside a character, which servers write in several ways."""
-    texts = {own.text.replace("\ufffd", "") for own in (record, base)}
-    is_alike = (record.tokens, record.stop) == (base.tokens, base.stop)
-    return bool(record.draft_n) and is_alike and len(texts) > 1
-
-
-def _is_spelt_by(text: str, spelt: str) -> bool:
-    """A server leaves control tokens and stop words out of its text, and adds nothing."""
-    letters = iter(spelt)
-    return all(letter in letters for letter in text if letter != "\ufffd" and not letter.isspace())
-
-
-def _lost_letters(text: str, spelt: str) -> bool:
-    """What a server rightly leaves out is at the end, or has markup such as < or { in it."""
-    told, owed = ("".join(own.replace("\ufffd", "").split()) for own in (text, spelt))
-    left_out = "".join(Counter(owed) - Counter(told))
-    return left_out.isalnum() and not owed.startswith(told)
 
 
 class Auditor:
@@ -116,8 +105,8 @@ class Auditor:
             position, kind = ending
             expected = self._base.tokens[position : position + 1] if position == shared else []
             self._note(position, kind, next(iter(expected), None))
-        elif _is_misspelt(self._record, self._base):
-            self._note_text(self._base.text)
+        elif self._reply == self._base.tokens:
+            self._found += filter(None, [differing_part(self._record, self._base)])
         elif shared < min(len(self._reply), len(self._base.tokens)):
             unknown = self._doubt = self._base.sampling.unknown if self._base.sampling else None
             checked = self._follow(shared, resync and not unknown, either_side)
@@ -173,8 +162,8 @@ class Auditor:
         if not self._has_its_ending(spelt):
             self._reply = record.tokens
             self._note(len(record.tokens), "early-end", None)
-        elif record.draft_n and self._is_garbled(spelt):
-            self._note_text(spelt)
+        elif damaged := damaged_part(record, self._base, spelt, self._body(spelt)):
+            self._found.append(damaged)
         elif sampling and sampling.grammar and self._is_constrained and "\ufffd" not in spelt:
             try:
                 self._allowed(len(self._reply) - 1, sampling)
@@ -183,12 +172,12 @@ class Auditor:
             except RequestError:
                 self._doubt = "the baseline's grammar doesn't take a reply. Compare their texts"
 
-    def _is_garbled(self, spelt: str) -> bool:
+    def _body(self, spelt: str) -> str:
         record = self._record
         body = self._baseline.decode(record.tokens[:-1]) if record.stop == "eos" else spelt
         for word in filter(None, self._base.stop_words):
             body = body.partition(word)[0]
-        return not _is_spelt_by(record.text, spelt) or _lost_letters(record.text, body)
+        return body
 
     def _has_its_ending(self, spelt: str) -> bool:
         record, base = self._record, self._base
@@ -356,19 +345,6 @@ class Auditor:
             after=text(reply[at + 1 : at + 1 + _CONTEXT_TOKENS // 3]),
         )
         self._found.append(divergence)
-
-    def _note_text(self, theirs: str) -> None:
-        ours = self._record.text
-        at = shared_length(ours, theirs)
-        self._found.append(
-            Divergence(
-                position=0,
-                kind="text",
-                expected_text=theirs[at : at + _CONTEXT_TOKENS],
-                actual_text=ours[at : at + _CONTEXT_TOKENS],
-                before=ours[max(0, at - _CONTEXT_TOKENS) : at],
-            )
-        )
 
 
 def _best(top: TopLogprobs) -> int:

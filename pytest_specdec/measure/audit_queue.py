@@ -8,7 +8,9 @@ from functools import partial
 
 from pytest_specdec.abilities import GivesLogprobs, Tokenizes
 from pytest_specdec.analysis.basis.sample import paired, shared_length
+from pytest_specdec.analysis.change.stored import changed_parts
 from pytest_specdec.analysis.output.lossless import forks_lacking
+from pytest_specdec.analysis.output.received import damage
 from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import InvalidReplyError, RequestError
 from pytest_specdec.measure.arm import Arm
@@ -54,9 +56,9 @@ class AuditQueue:
     def __init__(
         self,
         supervisor: Supervisor,
-        prompt_ids: Callable[[Arm, str, Tokenizes], list[int]],
+        prompt_ids: Callable[[Arm, Record, Tokenizes], list[int]],
         resync_every: int,
-        request: Callable[[Arm, str, Endpoint], Request],
+        request: Callable[[Arm, Record, Endpoint], Request],
     ) -> None:
         self._request = request
         self._store, self._supervisor = supervisor.pool.store, supervisor
@@ -109,7 +111,13 @@ class AuditQueue:
         """The old build isn't here to ask, so this one is asked about the old one's reply."""
         stored = arm.stored_replies[record.content]
         then = replace(record, tokens=stored.tokens, stop=stored.stop, lost_ids=False)
-        self._add(_Pending(arm, arm, then, record))
+        if then.tokens != record.tokens:
+            then = replace(then, text="", received={})  # only their digests are stored
+        elif changed := changed_parts(record, stored):
+            count, found = len(record.tokens), [damage(changed[0], record.parts[changed[0]], "")]
+            audit = Audit(prompt=record.prompt, block=record.block, checked=count, total=count)
+            return self._store.add(arm.run, replace(audit, divergences=found))
+        return self._add(_Pending(arm, arm, then, record))
 
     def _add(self, item: _Pending) -> None:
         if not item.record.audited:
@@ -187,7 +195,7 @@ class AuditQueue:
 
         def follow(server: Server) -> Audit:
             endpoint = _giving_logprobs(server)
-            ids = self._prompt_ids(item.reference, record.prompt, endpoint)
+            ids = self._prompt_ids(item.reference, record, endpoint)
             auditor = Auditor(endpoint, ids, record, item.base, item.arm.k)
             return auditor.audit(resync, either_side=item.arm is item.reference)
 
@@ -199,7 +207,7 @@ class AuditQueue:
                 prompt=record.prompt, block=record.block, checked=0, total=total, error=str(error)
             )
         if any(divergence.margin is not None for divergence in audit.divergences):
-            self._calibrate(item.reference, record.prompt, count)
+            self._calibrate(item.reference, record, count)
             if not any(calibration.shifts for calibration in item.reference.run.calibrations):
                 return replace(audit, error="the target's own noise couldn't be measured")
         return audit
@@ -212,7 +220,7 @@ class AuditQueue:
             return replace(unchecked, error=f"their text differs, and {NO_LOGPROBS}")
 
         def ask_again(arm: Arm, earlier: Record, server: Server) -> bool:
-            request = self._request(arm, earlier.prompt, server.endpoint)
+            request = self._request(arm, earlier, server.endpoint)
             return repeats(server.endpoint, request, earlier, audit.divergences[0].position)
 
         try:
@@ -223,7 +231,8 @@ class AuditQueue:
             return replace(unchecked, error=str(error))
         return audit
 
-    def _calibrate(self, reference: Arm, prompt: str, audited: int) -> None:
+    def _calibrate(self, reference: Arm, record: Record, audited: int) -> None:
+        prompt = record.prompt
         done = {
             calibration.prompt for calibration in reference.run.calibrations if calibration.shifts
         }
@@ -232,7 +241,7 @@ class AuditQueue:
 
         def measure_noise(server: Server) -> Calibration:
             endpoint = _giving_logprobs(server)
-            ids = self._prompt_ids(reference, prompt, endpoint)
+            ids = self._prompt_ids(reference, record, endpoint)
             return calibrate(endpoint, prompt, ids, cached=not reference.restarts)
 
         with suppress(RequestError):  # the next divergence tries again

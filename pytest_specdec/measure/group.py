@@ -244,7 +244,8 @@ class Group:
                 elif isinstance(base, Record):
                     self.audits.add(arm, record, base)
                 elif base and arm.baseline is not arm:
-                    failure = Failure(record.prompt, "baseline_error", base.message)
+                    cause = "baseline_error" if base.cause == "error" else base.cause
+                    failure = Failure(record.prompt, cause, base.message)
                     self._pool.store.add(arm.run, failure)
 
     def audit(self, alone: bool = False) -> None:
@@ -271,18 +272,19 @@ class Group:
                 self.fork(arm)
             self.audit(alone=True)
 
-    def _audited_prompt(self, name: str) -> Prompt:
-        if not (
-            prompt := self._by_id.get(name) or self._by_id.get(name.removesuffix(f"@{GREEDY}"))
-        ):
+    def _audited_prompt(self, record: Record) -> Prompt:
+        prompt = self._by_id.get(record.prompt)
+        if not prompt and record.variant == GREEDY:  # an earlier run's, with the same tokens
+            prompt = self._by_id.get(record.origin)
+        if not prompt:
             raise InvalidReplyError("the run stopped first. Measure afresh")
         return prompt
 
-    def _audited_request(self, arm: Arm, name: str, endpoint: Endpoint) -> Request:
-        return self._requests[arm.cell.setup].of(self._audited_prompt(name), endpoint)
+    def _audited_request(self, arm: Arm, record: Record, endpoint: Endpoint) -> Request:
+        return self._requests[arm.cell.setup].of(self._audited_prompt(record), endpoint)
 
-    def _audited_ids(self, arm: Arm, name: str, endpoint: Tokenizes) -> list[int]:
-        prompt = self._audited_prompt(name)
+    def _audited_ids(self, arm: Arm, record: Record, endpoint: Tokenizes) -> list[int]:
+        prompt = self._audited_prompt(record)
         if prompt.has_media:
             raise InvalidReplyError("a prompt with an image or a sound can't be asked as tokens")
         return self._requests[arm.cell.setup].ids(prompt, endpoint)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pytest_specdec.engine import Request
+from pytest_specdec.errors import RefusedError, RequestError, ServerError
 from pytest_specdec.machine import cpu_clock
 from pytest_specdec.machine.cpu_clock import CpuClocks
 from pytest_specdec.measure.arm import Arm
@@ -30,6 +31,13 @@ _MOST_ASLEEP = 0.7  # of a request's time; with more, the work is done elsewhere
 
 class UnfitError(Exception):
     """A server's CPU time says nothing of how long it takes."""
+
+
+class TroubleError(Exception):
+    """One of the servers failed on its request."""
+
+    def __init__(self, server: Server, error: Exception) -> None:
+        self.server, self.error = server, error
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,12 @@ def _delays(count: int) -> list[float]:
 def _timed(server: Server, request: Request, delay_s: float = 0) -> _Timed:
     time.sleep(delay_s)
     before, queued_before = CpuClocks.of(server.on_the_cpu), cpu_clock.own_queued_ms()
-    reply = server.endpoint.generate(request)
+    try:
+        reply = server.endpoint.generate(request)
+    except RefusedError:
+        raise
+    except (RequestError, ServerError) as error:
+        raise TroubleError(server, error) from error
     our_delay_ms = cpu_clock.own_queued_ms() - queued_before
     used = CpuClocks.of(server.on_the_cpu).since(before)
     return _Timed(reply, used.cpu_ms, used.asleep_ms(reply.wall_ms - our_delay_ms))

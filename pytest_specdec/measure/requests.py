@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_specdec.abilities import ReplaysRoutes, Tokenizes
 from pytest_specdec.engine import Endpoint, Request
-from pytest_specdec.errors import RequestError
+from pytest_specdec.errors import RefusedError
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.prompts.traffic import filler
 from pytest_specdec.prompts.variants import synthetic_ids
@@ -154,7 +154,7 @@ class Requests:
             return endpoint.encode(filler(_MOST_CHARS_PER_TOKEN * room))[:room] + ids
         if prompt.synthetic:
             if not (vocabulary := endpoint.ordinary_tokens()):
-                raise RequestError("the target lists no tokens to draw from")
+                raise RefusedError("the target lists no tokens to draw from")
             return synthetic_ids(prompt, len(ids), vocabulary)
         if prompt.length and len(ids) > prompt.length:
             front = min(_KEPT_AT_FRONT, prompt.length // 2)
@@ -171,5 +171,5 @@ class Requests:
             return list(prompt.messages)
         reply = self._reply_to(prompt.follows.id)
         if reply is None:
-            raise RequestError("the baseline has no reply to the turn before")
+            raise RefusedError("the baseline has no reply to the turn before")
         return [*self._conversation(prompt.follows), ("assistant", reply), *prompt.messages]

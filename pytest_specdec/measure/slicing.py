@@ -11,7 +11,7 @@ from itertools import count
 from pytest_specdec.abilities import TimesRounds
 from pytest_specdec.analysis.speed.slices import LONGEST_DRAFT
 from pytest_specdec.engine import Request
-from pytest_specdec.errors import RequestError, ServerError
+from pytest_specdec.errors import RefusedError, RequestError
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.requests import Requests
 from pytest_specdec.measure.supervisor import Supervisor
@@ -56,8 +56,8 @@ class Slicer:
                     or _is_settled(timed)
                 ):
                     return
-        except (RequestError, ServerError):
-            return  # whole replies have the say, and they show a server that fails
+        except RequestError:
+            return  # whole replies have the say
 
     def _turns(
         self, arms: list[Arm], places: Sequence[tuple[Prompt, Record]], length: int
@@ -81,7 +81,10 @@ class Slicer:
                 yield pieces
 
     def _turn(self, arms: list[Arm], request: Request) -> tuple[dict[Arm, Slice], list[int]]:
-        found = {arm: self._endpoint(arm).time_slice(request) for arm in self._rotated(arms)}
+        def send(arm: Arm) -> tuple[Slice, list[int]]:
+            return self._supervisor.attempt(arm, lambda _: self._endpoint(arm).time_slice(request))
+
+        found = {arm: send(arm) for arm in self._rotated(arms)}
         return {arm: found[arm][0] for arm in arms}, found[arms[0]][1]
 
     def _endpoint(self, arm: Arm) -> TimesRounds:
@@ -89,7 +92,7 @@ class Slicer:
         endpoint = self._supervisor.pool.running[arm].endpoint
         if not isinstance(endpoint, TimesRounds):
             self.works = False
-            raise RequestError("this engine doesn't time its rounds")
+            raise RefusedError("this engine doesn't time its rounds")
         return endpoint
 
 

@@ -1,16 +1,14 @@
 """Keep a group's servers answering: launches, retries and a bounded number of restarts."""
 
 import logging
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from pytest_specdec.abilities import Watched
 from pytest_specdec.errors import (
     DisconnectedError,
-    InvalidReplyError,
     NoMemoryError,
-    OverContextError,
+    RefusedError,
     RequestError,
     ServerError,
     UnsupportedError,
@@ -48,40 +46,48 @@ class Supervisor:
                 arm.failure, arm.absent = str(error), isinstance(error, UnsupportedError)
         return self.pool.running.get(arm)
 
-    def attempt(self, arm: Arm, action: Callable[[Server], _T]) -> _T:
-        """Raises RequestError when the retries are used up."""
-        problem = ""
-        for _ in range(1 + RETRIES):
+    def attempt(self, arm: Arm, action: Callable[[Server], _T], prompt: str = "") -> _T:
+        """Raises RequestError when the tries are used up. `prompt` is what `action` sends."""
+        errors: list[Exception] = []
+        while True:
             if (server := self.server(arm)) is None:
                 raise RequestError(arm.failure)
             if isinstance(server.endpoint, Watched):
                 server.endpoint.deadline = self.deadline
             try:
                 result = action(server)
-            except (OverContextError, InvalidReplyError):
+            except RefusedError:
                 raise
             except (RequestError, ServerError) as error:
-                problem = self._recover(arm, server, error)
-                _log.info("%s: %s", arm.cell.id, problem)
+                lost = self.recover(arm, server, error, prompt)
+                errors += [] if lost else [error]
+                if (lost and self._gives_up(arm, lost)) or len(errors) > RETRIES:
+                    raise RequestError(lost.message if lost else str(error)) from error
             else:
-                if problem:
-                    self.pool.store.add(arm.run, Failure("", "retried", problem))
+                if errors and prompt:
+                    self.pool.store.add(arm.run, Failure(prompt, "retried", str(errors[-1])))
                 return result
-        raise RequestError(problem)
 
-    def _recover(self, arm: Arm, server: Server, error: Exception) -> str:
+    def _gives_up(self, arm: Arm, incident: Failure) -> bool:
+        """A second hang would cost as much again, and a second crash is the request's own."""
+        crashes = sum(own.prompt == incident.prompt for own in arm.run.failures if own.is_incident)
+        return incident.cause == "hang" or crashes > 1
+
+    def recover(self, arm: Arm, server: Server, error: Exception, prompt: str) -> Failure | None:
+        """Keeps a crash or a hang, after which the server is started anew. None if it lives."""
+        _log.info("%s: %s", arm.cell.id, error)
         gone = server.why_gone(0.5 if isinstance(error, DisconnectedError) else 0)
         if not gone and isinstance(error, RequestError):
             if arm.remembers:  # or the retry would be a request that it has seen
                 self.pool.stop(arm)
-            return str(error)
+            return None
         what = f"{gone or error}. Its log says: {self.pool.stop(arm)}"
+        incident = Failure(prompt, "crash" if gone else "hang", what)
+        self.pool.store.add(arm.run, incident)
         arm.restarts += 1
-        if not gone and self.deadline and time.monotonic() > self.deadline:
-            arm.failure = f"the budget ran out while {what}"
-        elif arm.restarts > MAX_RESTARTS:
+        if arm.restarts > MAX_RESTARTS:
             arm.failure = (
                 f"the server was restarted {MAX_RESTARTS} times, and {what}\n"
                 f"Command: {command_line(arm.launcher.command)}"
             )
-        return f"the server was lost: {what}"
+        return incident

@@ -9,12 +9,18 @@ from functools import partial
 
 from pytest_specdec.abilities import Tokenizes
 from pytest_specdec.engine import Request
-from pytest_specdec.errors import InvalidReplyError, OverContextError, RequestError, ServerError
+from pytest_specdec.errors import (
+    InvalidReplyError,
+    OverContextError,
+    RefusedError,
+    RequestError,
+    ServerError,
+)
 from pytest_specdec.machine import cpu_clock
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.at_once import at_once
 from pytest_specdec.measure.crowd import BEHIND, as_a_crowd
-from pytest_specdec.measure.one_core import replies_at_once
+from pytest_specdec.measure.one_core import TroubleError, replies_at_once
 from pytest_specdec.measure.pool import Server
 from pytest_specdec.measure.requests import Requests
 from pytest_specdec.measure.supervisor import Supervisor
@@ -36,7 +42,7 @@ class Timer:
         """One prompt, or several at once. Empty if the arm has failed."""
         send = partial(self._send, arm, requests, prompts, block)
         try:
-            outcomes = self._supervisor.attempt(arm, send)
+            outcomes = self._supervisor.attempt(arm, send, prompts[0].id)
         except RequestError as error:
             return [] if arm.failure else [_failure(prompt, error) for prompt in prompts]
         return [
@@ -47,7 +53,7 @@ class Timer:
     def time_on_one_core(
         self, arms: Sequence[Arm], requests: Requests, prompt: Prompt, block: str
     ) -> dict[Arm, Record]:
-        """Empty after any trouble, which `time` can then lay at one server's door."""
+        """Empty after any trouble, so that `time` can try each server by itself."""
         pool, ready = self._supervisor.pool, list[Request]()
         if not all(map(self._supervisor.server, arms)):
             return {}
@@ -60,6 +66,11 @@ class Timer:
             is_first = not any(record.one_core for arm in arms for record in arm.run.records)
             replies = replies_at_once(servers, ready, checks_fit=is_first)
             replies = at_once(_with_every_id_from_cache, arms, servers, ready, replies)
+        except TroubleError as trouble:
+            arm = arms[servers.index(trouble.server)]
+            if not self._supervisor.recover(arm, trouble.server, trouble.error, prompt.id):
+                pool.store.add(arm.run, Failure(prompt.id, "retried", str(trouble.error)))
+            return {}
         except (RequestError, ServerError) as error:
             _log.info("on one core, prompt %r: %s", prompt.id, error)
             return {}
@@ -80,6 +91,8 @@ class Timer:
         return Record(
             **{field.name: getattr(reply, field.name) for field in fields(Reply)},
             prompt=prompt.id,
+            origin=prompt.origin,
+            follows_our_reply=prompt.follows is not None,
             content=prompt.content,
             conversation=prompt.conversation,
             domain=prompt.domain,
@@ -102,7 +115,7 @@ class Timer:
             started_ms = round(1000 * (time.perf_counter() - origin), 3)
             try:
                 reply = server.endpoint.generate(ready[prompt.id])
-            except (OverContextError, InvalidReplyError) as error:
+            except RefusedError as error:
                 return _failure(prompt, error)
             record = self._record(arm, prompt, reply, block)
             audited = prompt.id not in unaudited
@@ -155,7 +168,7 @@ def _catch_up(server: Server, requests: Requests, prompt: Prompt) -> None:
     """A server that joins a conversation late first caches what the user's would have."""
     server.conversations.add(prompt.conversation)
     if prompt.previous:
-        with suppress(RequestError):
+        with suppress(RefusedError):
             earlier = requests.of(prompt.previous, server.endpoint)
             server.endpoint.generate(replace(earlier, max_tokens=1))
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_specdec.abilities import Prepares, preparation
+from pytest_specdec.analysis.cell.resources import telemetry_of
+from pytest_specdec.analysis.faults.findings import server_trouble
 from pytest_specdec.cache import digest
 from pytest_specdec.engine import Engine, Launcher
 from pytest_specdec.errors import UnsupportedError
@@ -13,6 +15,7 @@ from pytest_specdec.measure.pool import now
 from pytest_specdec.prompts.embedding import MISSING_EXTRA, can_embed
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Run, RunConfig, RunKey
+from pytest_specdec.records.index import EDITION
 from pytest_specdec.records.runs import UNIDENTIFIED
 from pytest_specdec.store import Store
 from pytest_specdec.suite import Cell
@@ -86,9 +89,16 @@ class Planner:
         if run.config.session == self.session:
             return True
         fingerprint = self.launcher(cell).fingerprint
-        if self.fresh or fingerprint == UNIDENTIFIED:
+        if self.fresh or fingerprint == UNIDENTIFIED or self._was_spoiled(run):
             return False
         return run.config.fingerprint in (None, fingerprint)
+
+    def _was_spoiled(self, run: Run) -> bool:
+        """By other work or by a server's trouble, here or in the baseline that it ran beside."""
+        baseline = self.store.run(run.config.baseline_run) or run
+        if any(telemetry_of(own).busy for own in (run, baseline)):
+            return True
+        return bool(server_trouble(run, baseline) or server_trouble(baseline, baseline))
 
     def _earlier_baseline(self, run: Run, latest: Arm, prompts: Sequence[Prompt]) -> Arm | None:
         """A cell stays with the run that it was timed beside, when another cell got a fresh one."""
@@ -121,6 +131,7 @@ class Planner:
         return RunConfig(
             **vars(launcher.description),
             key=key.digest,
+            edition=EDITION,
             cell=cell.id,
             session=self.session,
             date=now(),

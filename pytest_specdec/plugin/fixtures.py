@@ -85,7 +85,7 @@ def gate_verdict(
         pytest.skip(f"{cell.id} is absent: {result.reason}")
     verdict = runner.session.verdict(cell)
     request.node.user_properties += _properties(verdict, ("id", *_GATE_FIGURES))
-    return GateVerdict(**vars(verdict), strict=runner.strict)
+    return GateVerdict(**vars(verdict), strict=runner.gate_is_strict)
 
 
 @pytest.fixture

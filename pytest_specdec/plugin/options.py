@@ -23,7 +23,8 @@ _VALUES = {
 }
 _SWITCHES = {
     "fresh": "measure again, keeping the earlier data",
-    "strict": "inconclusive counts as failure",
+    "strict": "inconclusive counts as failure outside the gate too",
+    "no-strict": "an undecided gate is an xfail, and not a failure",
 }
 
 
@@ -34,7 +35,7 @@ def add_to(parser: pytest.Parser) -> None:
         parser.addini(f"specdec_{name}", meaning)
     for name, meaning in _SWITCHES.items():
         group.addoption(f"--specdec-{name}", action="store_true", help=meaning)
-        parser.addini(f"specdec_{name}", meaning, type="bool", default=False)
+        parser.addini(_key(name), meaning, type="bool", default=False)
 
 
 def with_paths_attached(config: pytest.Config) -> list[str] | None:
@@ -54,7 +55,11 @@ def with_paths_attached(config: pytest.Config) -> list[str] | None:
 
 
 def value(config: pytest.Config, name: str) -> str | None:
-    return config.getoption(f"specdec_{name}") or config.getini(f"specdec_{name}") or None
+    return config.getoption(_key(name)) or config.getini(_key(name)) or None
+
+
+def _key(name: str) -> str:
+    return f"specdec_{name.replace('-', '_')}"
 
 
 def place(config: pytest.Config, name: str, may_be_a_name: bool = False) -> str | None:

@@ -5,7 +5,9 @@ from typing import Any
 
 import pytest
 
-from pytest_specdec.errors import InternalError, SpecdecError, explained
+from pytest_specdec.analysis.outcomes import Outcome
+from pytest_specdec.analysis.summary import Summary
+from pytest_specdec.errors import NOTHING_MEASURED, InternalError, SpecdecError, explained
 from pytest_specdec.jobs.options import Options
 from pytest_specdec.jobs.publish import conclude_run
 from pytest_specdec.measure.progress import Terminal, logged_to
@@ -47,7 +49,10 @@ class Owner:
         try:
             with logged_to(self.screen, log_verbosity(session.config)), explained():
                 if self._files:
-                    self._report = conclude_run(self._suite, self._options)[1]
+                    summary, self._report = conclude_run(self._suite, self._options)
+                    is_finished = session.exitstatus != pytest.ExitCode.INTERRUPTED
+                    if summary and is_finished and _is_an_empty_gate(summary):
+                        session.exitstatus = NOTHING_MEASURED
         except SpecdecError as error:
             self.fatal(str(error), isinstance(error, InternalError))
         if self._error:
@@ -60,3 +65,8 @@ class Owner:
             terminalreporter.write_line(self._report)
         if self._error:
             terminalreporter.write_line(f"ERROR: {inert(self._error)}", red=True)
+
+
+def _is_an_empty_gate(summary: Summary) -> bool:
+    is_gate = any(cell.entry.gate for cell in summary.cells)
+    return is_gate and summary.outcome is Outcome.NOT_MEASURED

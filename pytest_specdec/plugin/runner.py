@@ -38,6 +38,7 @@ class Runner:
         self._owner: Owner | Link | None = None
         self._error: SpecdecError | None = None
         self.strict = bool(options.value(config, "strict"))
+        self.gate_is_strict = self.strict or not options.value(config, "no-strict")
         try:
             with explained():
                 self._suite, self._options = suite_from(config), options_from(config)

@@ -7,6 +7,7 @@ import pytest
 
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.gate_rule import GateCell
+from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
 from pytest_specdec.report.words.gate import gate_sentence
 from pytest_specdec.report.words.sentences import case_sentence, pays_sentence, repeat_commands
 from pytest_specdec.shell import inert
@@ -65,7 +66,8 @@ class GateVerdict(GateCell):
     strict: bool
 
     def assert_no_regression(self) -> None:
-        if self.verdict in ("regressed", "incomplete"):
+        outcome = gate_outcome(self)
+        if outcome.exit_status(self.strict):
             fail(gate_sentence(self))
-        if self.verdict == "inconclusive":
-            _inconclusive(gate_sentence(self), self.strict)
+        if outcome is not Outcome.ANSWERED:
+            pytest.xfail(inert(gate_sentence(self)))

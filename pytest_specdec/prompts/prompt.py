@@ -28,7 +28,8 @@ class Stop:
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
-    id: str
+    id: str  # unique among the requests of a run
+    origin: str = ""  # where we made it from another request, that one's id
     messages: tuple[tuple[str, str], ...]  # (role, content)
     chat: tuple[bytes, ...] | None = None  # the whole request, if it has more: see `in_pieces`
     route: str = CHAT
@@ -50,6 +51,11 @@ class Prompt:
     reply_tokens: int | None = None
     span: tuple[float, float] | None = None
     stop: Stop | None = None
+
+    @property
+    def source(self) -> str:
+        """The id that the user knows it by."""
+        return self.origin or self.id
 
     @cached_property
     def size(self) -> int:
@@ -112,11 +118,13 @@ class Prompt:
         return digest([self.messages, earlier, self.synthetic, self.length, *more])
 
     def greedy_twin(self) -> "Prompt":
-        return replace(self, id=f"{self.id}@{GREEDY}", greedy=True, previous=None)
+        return replace(
+            self, id=f"{self.id}@{GREEDY}", origin=self.source, greedy=True, previous=None
+        )
 
     def as_stop(self, stop: Stop, number: int = 0) -> "Prompt":
         name = f"{self.id}@{stop.kind}{stop.size}" + (f"-{number}" if number else "")
-        return replace(self, id=name, stop=stop, previous=None)
+        return replace(self, id=name, origin=self.source, stop=stop, previous=None)
 
     def turns(self) -> list["Prompt"]:
         """The conversation as one prompt for each turn."""
@@ -133,7 +141,7 @@ class Prompt:
         if lap == 0:
             return self
         follows = self.follows.repeated(lap) if self.follows else None
-        return replace(self, id=f"{self.id}~{lap + 1}", follows=follows)
+        return replace(self, id=f"{self.id}~{lap + 1}", origin=self.source, follows=follows)
 
 
 def cycle_from(prompts: list[Prompt], start: int, count: int) -> list[Prompt]:

@@ -18,7 +18,10 @@ def with_synthetic(prompts: list[Prompt], seeds: int) -> list[Prompt]:
         twins = [(kind, seed) for seed in range(1, seeds + 1) for kind in SYNTHETIC_KINDS]
         mixed += [
             real,
-            *(replace(real, id=f"{real.id}@{k}{s}", synthetic=(k, s)) for k, s in twins),
+            *(
+                replace(real, id=f"{real.id}@{k}{s}", origin=real.id, synthetic=(k, s))
+                for k, s in twins
+            ),
         ]
     return mixed
 

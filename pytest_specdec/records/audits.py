@@ -11,6 +11,7 @@ DivergenceKind = Literal["token", "past-end", "early-end", "text", "parted"]
 class Divergence:
     position: int
     kind: DivergenceKind = "token"
+    part: str = "raw text"  # of the kind "text": which of `Reply.parts` is damaged
     margin: float | None = None  # nats; None for the kinds that no margin excuses
     odds: float | None = None  # of sampled tokens: the log of the baseline's over this one's
     expected: int | None = None
@@ -37,6 +38,7 @@ class Audit:
     """One speculative reply held against the baseline."""
 
     prompt: str
+    origin: str = ""  # its record's, which the analysis fills in
     block: str
     checked: int
     total: int

@@ -17,9 +17,13 @@ class Finding:
     kind: str
     message: str  # ends with the remedy, where there is one
     fails: bool = False  # the cell's tests, and the exit status
+    headline: str | None = None  # where its kind and message don't make one
+    script: str | None = None  # in the results folder, which shows it again
+    needs_time: bool = False  # a larger budget would mend it
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.message}"
+        to_see = f" To see it, from the results folder: sh {self.script}" if self.script else ""
+        return f"{self.kind}: {self.message}{to_see}"
 
 
 PROBES_STOPPED = Finding("unprobed", "The gate stopped before its health probes ended.")

@@ -19,6 +19,7 @@ class Reference:
 
     ids: str  # separated by spaces, which keeps a committed baseline short
     stop: str
+    parts: dict[str, str] = field(default_factory=dict)  # a digest of each of `Reply.parts`
 
     @property
     def tokens(self) -> list[int]:

@@ -9,7 +9,7 @@ from pytest_specdec.records.gates import GateRule
 from pytest_specdec.records.traffic import Turn
 from pytest_specdec.records.workloads import Costs, Selection
 
-EDITION = 3  # of the method. A cell from an earlier one is migrated as it is read.
+EDITION = 4  # of the method. A cell from an earlier one is migrated as it is read.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +125,7 @@ class Conclusion:
     notes: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     suggestions: list[str] = field(default_factory=list)  # what the user's command could turn on
+    turns_on: list[str] = field(default_factory=list)  # features that no request of ours tries
     run: str | None = None
     reused: bool = False
     replayed_from: str | None = None  # a larger k's run; `run` then has the probes

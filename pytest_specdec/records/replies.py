@@ -1,7 +1,10 @@
 """A server's reply to one request, or its failure to give one."""
 
+import json
 import math
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -48,6 +51,26 @@ class Sampling:
     grammar: Annotated[Grammar | None, Field(exclude=True)] = None  # too long to store each time
 
 
+def received_parts(
+    text: str, reasoning: str, calls: Iterable[tuple[str, str]], finish_reason: str
+) -> dict[str, str]:
+    """`calls` are names with their arguments. A call's id is random, so it is left out."""
+    parts = {
+        "text": text,
+        "reasoning": reasoning,
+        "tool calls": "\n".join(f"{name}({_as_values(arguments)})" for name, arguments in calls),
+        "finish reason": finish_reason,
+    }
+    return {name: own.encode(errors="replace").decode().strip() for name, own in parts.items()}
+
+
+def _as_values(arguments: str) -> str:
+    """Builds space their JSON differently, which no client sees."""
+    with suppress(ValueError, RecursionError):
+        return json.dumps(json.loads(arguments), ensure_ascii=False, sort_keys=True)
+    return arguments
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reply:
     """One generation, with the server's own counters under the server's names."""
@@ -74,6 +97,8 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     lost_ids: bool = False  # `tokens` has gaps that couldn't be filled
     text: str = ""
+    # What a chat route makes of `text` for its client: see `received_parts`.
+    received: dict[str, str] = field(default_factory=dict)
     token_ends: list[int] = field(default_factory=list)  # in `text`, for a few streamed replies
     sampling: Sampling | None = None
     wall_ms: float = 0.0
@@ -92,6 +117,15 @@ class Reply:
             text=text,
             wall_ms=wall_ms,
         )
+
+    @property
+    def parts(self) -> dict[str, str]:
+        """All that two replies with the same tokens must agree in, by name.
+
+        A reply may end inside a character, which servers write in several ways.
+        """
+        every = {"raw text": self.text, **self.received}
+        return {name: text.replace("\ufffd", "") for name, text in every.items()}
 
     @property
     def rounds(self) -> int:
@@ -144,6 +178,8 @@ class Record(Reply):
     """A timed reply. It is compared only with the baseline's of the same block and prompt."""
 
     prompt: str
+    origin: str = ""  # where we made the request from another, that one's id
+    follows_our_reply: bool = False  # its prompt holds the baseline's reply to the turn before
     content: str = ""  # a digest of what was asked
     conversation: str = ""  # shared by its turns
     domain: str = "general"
@@ -158,12 +194,31 @@ class Record(Reply):
     started_ms: float = 0.0  # since the block's first request to this server
     usage: Usage = Usage()
 
+    @property
+    def source(self) -> str:
+        """The id that the user knows its request by."""
+        return self.origin or self.prompt
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    prompt: str  # empty for trouble that a retry got past
-    cause: Literal["over_context", "error", "baseline_error", "invalid", "retried"]
+    """Why a request has no record. An incident is kept even if a second try gave one."""
+
+    prompt: str  # empty for a request of our own, such as an audit's
+    cause: Literal[
+        "over_context",
+        "error",
+        "baseline_error",
+        "invalid",
+        "crash",
+        "hang",
+        "retried",  # a server error that a second try got past
+    ]
     message: str
+
+    @property
+    def is_incident(self) -> bool:
+        return self.cause in ("crash", "hang", "retried")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

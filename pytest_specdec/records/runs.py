@@ -67,6 +67,7 @@ class RunConfig:
     prompt_count: int
     hardware: Hardware
     baseline_run: str | None = None
+    edition: int = 0  # of the method
     engine: str = DEFAULT_ENGINE
     overrides: dict[str, Any] = field(default_factory=dict)  # settings that arguments changed
     environment: dict[str, str] = field(default_factory=dict)

@@ -1,9 +1,10 @@
 """All that is known of earlier releases. What they stored is migrated here, as it is read.
 
-The first release is 4cd4f5e, and the second cf9fad3. No file of theirs is rewritten for this.
+The releases are 4cd4f5e, cf9fad3 and 20288e5. No file of theirs is rewritten for this.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,12 +13,13 @@ from typing import Any
 from pytest_specdec.analysis.basis.sample import lost_prompts, paired
 from pytest_specdec.analysis.cell.result import LoadRun, runs_of
 from pytest_specdec.cache import digest
-from pytest_specdec.records import Entry, Run, RunKey, Sampling
+from pytest_specdec.records import Entry, Record, Run, RunKey, Sampling
 from pytest_specdec.records.index import EDITION
 from pytest_specdec.records.key import canonical
 from pytest_specdec.registry import engine_module
 from pytest_specdec.store.files import Files
 
+_THIRD_EDITION = 3  # of the method, as 20288e5 has it
 # The first release's defaults.
 _DECODING = {
     "max_tokens": 256,
@@ -89,6 +91,27 @@ def _repr(value: Any) -> str:
 
 
 def migrated_run(run: Run) -> Run:
+    if run.config.edition == EDITION:
+        return run
+    run = _with_command_and_samplers(run)
+    return replace(run, records=[*map(_with_origin, run.records)])
+
+
+def _with_origin(record: Record) -> Record:
+    """They kept only in a request's id what it was made from."""
+    if record.origin or record.follows_our_reply:
+        return record
+    made_from = record.prompt if record.variant == "real" else record.prompt.rpartition("@")[0]
+    origin = re.sub(r"~\d+$", "", made_from)
+    follows = bool(re.search(r"#\d+$", origin))
+    if origin == record.prompt and not follows:
+        return record
+    return replace(
+        record, origin=origin if origin != record.prompt else "", follows_our_reply=follows
+    )
+
+
+def _with_command_and_samplers(run: Run) -> Run:
     """The first release stored no command to paste, and no samplers with a reply."""
     config = run.config
     if config.to_paste is not None:
@@ -122,7 +145,7 @@ def _published(files: Files, name: str) -> list[dict[str, Any]]:
 
 
 def migrated_entries(entries: list[Entry], files: Files, load: LoadRun) -> list[Entry]:
-    if all(entry.edition == EDITION for entry in entries):
+    if all(entry.edition >= _THIRD_EDITION for entry in entries):
         return entries
     figures = {(cell["campaign"], cell["id"]): cell for cell in _published(files, "summary.json")}
     gated = {cell["id"]: cell for cell in _published(files, "gate.json")}
@@ -136,7 +159,7 @@ def migrated_entries(entries: list[Entry], files: Files, load: LoadRun) -> list[
         entry = _with_settled_figures(entry, figures.get((entry.campaign, entry.id), {}), load)
         return replace(entry, settled_gate=gated.get(entry.id, {}) if is_gated else {})
 
-    return [entry if entry.edition == EDITION else migrated(entry) for entry in entries]
+    return [entry if entry.edition >= _THIRD_EDITION else migrated(entry) for entry in entries]
 
 
 def _with_settled_figures(entry: Entry, published: dict[str, Any], load: LoadRun) -> Entry:

@@ -12,6 +12,7 @@ TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "
 # The stand-in ends a reply to a prompt with "end" in it after 40 tokens.
 ASKED = ["Go on", "Say more, then end", "And then"]
 STOP_WORDS = [letter + end for letter in "etaoinshrd" for end in " ."]  # so that one is met
+PLAIN_IN_TEXT = ("a wrong token", "cut short", "cut short, as if ended", "garbled text")
 CAUGHT, UNSURE, FALSE_PASS, FALSE_ALARM, PASSED = OUTCOMES = (
     "caught",
     "couldn't tell",
@@ -60,6 +61,7 @@ def applies(fault, path):
     """Only the gate passes or fails a time, and a stop word needs a chat request."""
     kind = FAULTS[fault].kind
     needs = {"sampled": path.sampled, "grammar": path.tools, "time": path.command == "gate"}
+    needs["client"] = path.route == "chat"
     return needs.get(kind, True) and (path.route == "chat" or fault != "past a stop word")
 
 
@@ -112,6 +114,19 @@ def scored(fault, answer):
     if FAULTS[fault].kind == "sound":
         return {"fail": FALSE_ALARM, "pass": PASSED}.get(answer, UNSURE)
     return {"fail": CAUGHT, "pass": FALSE_PASS}.get(answer, UNSURE)
+
+
+def is_wrong(fault, path, outcome):
+    """`unknown` is no way out: only where no test could tell is it the right answer."""
+    return outcome in (FALSE_PASS, FALSE_ALARM) or (outcome == UNSURE and can_tell(fault, path))
+
+
+def can_tell(fault, path):
+    if path.command == "openai-url":  # text alone shows neither a fair draw nor a late near-tie
+        return not path.sampled and fault in PLAIN_IN_TEXT
+    if path.command.startswith("vllm") and path.tools:  # its grammar can't be asked about
+        return fault != "no grammar" and FAULTS[fault].kind != "sound"
+    return True
 
 
 def of_output(cell):

@@ -49,7 +49,7 @@ def paths():
 def applies(fault, path):
     kind = FAULTS[fault].kind
     needs = {"sampled": path.sampled, "grammar": path.tools, "time": path.command == "vllm-gate"}
-    return needs.get(kind, kind != "state")  # those need the health probes
+    return needs.get(kind, kind not in ("state", "client"))  # those are of llama.cpp's stand-in
 
 
 def cases():

@@ -27,6 +27,17 @@ def same(value, *_):
     return value
 
 
+CALL = {"id": "1", "function": {"name": "remove", "arguments": "{}"}}
+
+
+def with_message(**parts):
+    return lambda choice: choice | {"message": choice["message"] | parts}
+
+
+def as_reasoning(choice):
+    return with_message(content="", reasoning_content=choice["message"]["content"])(choice)
+
+
 @dataclass(frozen=True)
 class Situation:
     slot: int
@@ -38,7 +49,8 @@ class Situation:
 
 @dataclass(frozen=True)
 class Fault:
-    kind: str = "output"  # or "sampled", which needs a temperature, "grammar", "time" or "state"
+    # Or "sampled", which needs a temperature, "grammar", "client", "time" or "state".
+    kind: str = "output"
     when: object = lambda situation: True
     named: str = ""  # how the health probes must put a fault of state
     token: object = same  # (token, position)
@@ -48,6 +60,7 @@ class Fault:
     ends: object = lambda reason: True
     says: object = same  # the reason for stopping
     text: object = same
+    delivers: object = same  # the chat route's choice, which its tokens don't show
     draft: object = same  # (token, position)
     round_ms: object = same  # (ms, a count of all rounds)
     prefill_ms: object = same
@@ -71,6 +84,10 @@ FAULTS = {
     "past a stop word": Fault(ends=lambda reason: reason != "word"),
     "garbled text": Fault(text=lambda text: text.replace("e", "", 1)),
     "garbled text, late": Fault(text=lambda text: text[:66] + text[66:].upper()),
+    "garbled for the client": Fault("client", delivers=with_message(content="###")),
+    "delivered as reasoning": Fault("client", delivers=as_reasoning),
+    "a tool call that it never wrote": Fault("client", delivers=with_message(tool_calls=[CALL])),
+    "another finish reason": Fault("client", delivers=lambda c: c | {"finish_reason": "abort"}),
     "accepts every draft": Fault(accepts=lambda *_: True),
     "samples greedily": Fault("sampled", settings=lambda s: s | {"temperature": 0}),
     "a fixed temperature": Fault("sampled", settings=lambda s: s | {"temperature": 0.4}),
@@ -192,7 +209,8 @@ def sample(values, settings, rng):
 class Model(standin.Model):
     def __init__(self, build, folder, arguments):
         super().__init__(build, folder, arguments)
-        self.given_fault = FAULTS[build.get("fault", "none") if self.kind else "none"]
+        is_spoiled = self.kind or build.get("spoils_baseline")
+        self.given_fault = FAULTS[build.get("fault", "none") if is_spoiled else "none"]
         self.fault, self.lock = self.given_fault, threading.Lock()
         self.sees, self.sleeps = "--mmproj" in arguments, "--sleep-idle-seconds" in arguments
         self.served, self.last_stop, self.asleep = 0, None, False
@@ -200,7 +218,12 @@ class Model(standin.Model):
         self.rounding, self.rounds = build.get("rounding", 0.03), 0
 
     def chat(self, request):
-        return super().chat(request | ({"grammar": VOWELS} if "tools" in request else {}))
+        status, answer = super().chat(request | ({"grammar": VOWELS} if "tools" in request else {}))
+        if raw := answer.get("__verbose"):
+            reason = "length" if raw["stop_type"] == "limit" else "stop"
+            choice = {"message": {"content": raw["content"]}, "finish_reason": reason}
+            answer["choices"] = [self.fault.delivers(choice)]
+        return status, answer
 
     def properties(self):
         """It falls asleep as soon as it is asked whether it has, so that no test waits."""

@@ -15,6 +15,9 @@ from pytest_specdec.analysis.basis.intervals import Floats, Noise
 
 MIN_LAUNCHES = 3  # to estimate the variance between them
 
+# A single launch doesn't show its own luck. Now and then, one is a fifth slower than the rest.
+ONE_LAUNCH = Noise(0.1**2)
+
 Row = tuple[int, int, float, float]  # launch, turn, time before, time after
 
 
@@ -73,8 +76,14 @@ class PairedTimes:
         ratio = self.over_turns()
         if not math.isfinite(ratio.noise.variance):
             return ratio
+        at_worst = ratio.noise + ONE_LAUNCH.times(self.launches**-0.5)
+        if self.launches == 1:
+            return replace(ratio, noise=at_worst)
         between = Noise.of_sum(self._influence, self.launch)
-        return replace(ratio, noise=Noise(max(ratio.noise.variance, between.variance), between.df))
+        noise = Noise(max(ratio.noise.variance, between.variance), between.df)
+        if self.launches < MIN_LAUNCHES and noise.variance < at_worst.variance:
+            noise = min(noise, at_worst, key=Noise.half_width)  # two hardly show their luck
+        return replace(ratio, noise=noise)
 
     def estimate(self) -> LogRatio:
         """Over launches only where they show more noise, so that a short run has an interval."""

@@ -50,7 +50,8 @@ def _has_speed(pair: Pair) -> bool:
 def lost_prompts(run: Run, pairs: Sequence[Pair]) -> dict[str, str]:
     """Prompt id -> why it has no pair."""
     kept = {record.prompt for record, _ in pairs}
-    return {f.prompt: f.cause for f in run.failures if f.prompt and f.prompt not in kept}
+    lost = (f for f in run.failures if f.prompt and f.prompt not in kept and not f.is_incident)
+    return {failure.prompt: failure.cause for failure in lost}
 
 
 def exclusions(run: Run, pairs: Sequence[Pair]) -> dict[str, int]:

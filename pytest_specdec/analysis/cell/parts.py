@@ -6,6 +6,7 @@ from typing import Literal
 
 from pytest_specdec.analysis.basis.intervals import Interval
 from pytest_specdec.analysis.cell.resources import Telemetry
+from pytest_specdec.analysis.cell.scope import Scope
 from pytest_specdec.analysis.cell.versus import Versus
 from pytest_specdec.analysis.faults.soundness import Soundness, soundness
 from pytest_specdec.analysis.output.lossless import Losslessness
@@ -14,7 +15,7 @@ from pytest_specdec.analysis.speed.cost_model import BestK
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.analysis.speed.slices import Timing
 from pytest_specdec.analysis.speed.speedup import time_saved
-from pytest_specdec.analysis.speed.thresholds import Check, Outcome, pays
+from pytest_specdec.analysis.speed.thresholds import AgainstBound, Check, pays
 from pytest_specdec.analysis.speed.workloads import Gap, Serving
 from pytest_specdec.records import Entry, Finding, Record, RunConfig
 
@@ -54,6 +55,11 @@ class Status:
         return soundness(self.entry.coverage, self.findings)
 
     @property
+    def broke_down(self) -> bool:
+        """Its server crashed, hung or gave errors."""
+        return any(fault.kind == "errors" for fault in self.faults)
+
+    @property
     def faults(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.fails]
 
@@ -78,6 +84,7 @@ class Basis:
 @dataclass(frozen=True, kw_only=True)
 class Output:
     losslessness: Losslessness | None = None
+    scope: Scope = field(default_factory=Scope)
     repeat_ids: list[int] = field(default_factory=list)  # the ids before the worst divergence
     shown: list[Record] = field(default_factory=list)  # a few replies that can be coloured
 
@@ -131,7 +138,7 @@ class CellResult(Workloads, Output, Basis, Status, Figures):
         return self.speedup_ci[1] / self.speedup - 1 if self.speedup and self.speedup_ci else None
 
     @property
-    def pays(self) -> Outcome:
+    def pays(self) -> AgainstBound:
         """By the time saved. A mean of rates gives one fast reply too much weight."""
         return pays(self.advised)
 

@@ -16,6 +16,7 @@ from pytest_specdec.analysis.basis.sample import (
 )
 from pytest_specdec.analysis.cell.parts import CellResult, Settled, Status
 from pytest_specdec.analysis.cell.resources import Telemetry, telemetry_of
+from pytest_specdec.analysis.cell.scope import scope_of
 from pytest_specdec.analysis.cell.versus import Versus, unless_read_differently, versus
 from pytest_specdec.analysis.faults.damage import LoadRun, shortfall
 from pytest_specdec.analysis.faults.findings import (
@@ -93,6 +94,7 @@ def cell_result(entry: Entry, load: LoadRun) -> CellResult:
         sampled=any(record.is_sampled for record in timed),
         cached_share=_cached_share(timed),
         telemetry=telemetry_of(run),
+        scope=scope_of(entry, run),
         seconds_per_token=(1 / sample.speed).tolist(),
         prompt_tokens=float(np.mean([record.prompt_n for record, _ in kept])) if kept else None,
         tokens_saved=_tokens_saved(run, pairs) if entry.precision else None,
@@ -205,10 +207,15 @@ def audited(
 ) -> tuple[Losslessness, list[int]]:
     """The verdict on `run`'s replies, or `only` those contents; the ids before the worst case."""
     records = [record for record, _ in paired(run, reference, with_greedy=True) if record.audited]
-    wanted = {(r.block, r.prompt) for r in records if only is None or r.content in only}
-    audits = {a.prompt: a for a in run.audits if (a.block, a.prompt) in wanted}
+    wanted = {(r.block, r.prompt): r for r in records if only is None or r.content in only}
+    audits = {
+        audit.prompt: replace(audit, origin=record.origin) if record.origin else audit
+        for audit in run.audits
+        if (record := wanted.get((audit.block, audit.prompt)))
+    }
     verdict = lossless.judge(list(audits.values()), reference.calibrations, len(wanted), run.forks)
-    return verdict, audits[verdict.cases[0].prompt].prefix if verdict.cases else []
+    worst = (a for a in audits.values() for c in verdict.cases[:1] if c.divergence in a.divergences)
+    return verdict, next((audit.prefix for audit in worst), [])
 
 
 def _status(entry: Entry, run: Run, baseline: Run, pairs: list[Pair], load: LoadRun) -> Status:
@@ -252,7 +259,7 @@ def _failure(cell: Status, run: Run, baseline: Run, sample: Sample, pairs: int) 
         return BASELINE_DRAFTS
     lost = sum(count for cause, count in cell.excluded.items() if cause != "sentinel")
     if lost_too_many(lost, lost + max(pairs, len(sample))):
-        last = next(failure for failure in reversed(run.failures) if failure.prompt)
+        last = next(own for own in reversed(run.failures) if own.prompt and not own.is_incident)
         remedy = " Raise `ctx`." if last.cause == "over_context" else ""
         return (
             f"it lost {lost} of {lost + max(pairs, len(sample))} prompts to errors. "

@@ -34,6 +34,11 @@ class Look:
     rounds: int = 0  # that were timed on the new build
     one_core: bool = False
     threads: Threads | None = None  # where a shared core leaves that open
+    across_runs: bool = False  # counts repeat across runs and times don't, so a pass needs no speed
+
+    @property
+    def needed_for_a_pass(self) -> LogRatio:
+        return self.acceptance if self.across_runs else self.speed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +53,7 @@ class Changes:
     waiting: PairedTimes | None = None
     one_core: bool = False
     threads: Threads | None = None
+    across_runs: bool = False
     stored_noise: Noise = field(default_factory=Noise)
     # Of a stored run too short to show the variance between launches. It is taken to be ours.
     stored_launches: float = math.inf
@@ -95,6 +101,7 @@ class Changes:
             rounds=_times(_first_of_each(pairs), numbers, rounds),
             decode=_times(pairs, numbers, decode_ms) if timed else None,
             timed_rounds=np.array([record.rounds for record, _ in pairs]),
+            across_runs=True,
             stored_noise=Noise(stored.variance),
             stored_launches=stored.launches if is_short else math.inf,
         )
@@ -112,6 +119,7 @@ class Changes:
             prompts=len(rounds),
             acceptance=acceptance,
             speed=acceptance,
+            across_runs=self.across_runs,
         )
         if self.decode is None:
             return look

@@ -7,12 +7,15 @@ from pydantic import TypeAdapter
 
 from pytest_specdec.analysis.basis.evidence import Evidence
 from pytest_specdec.analysis.basis.sample import paired
-from pytest_specdec.analysis.cell.result import CellResult, LoadRun, audited, cell_result
+from pytest_specdec.analysis.cell.resources import telemetry_of
+from pytest_specdec.analysis.cell.result import CellResult, LoadRun, audited, cell_result, runs_of
 from pytest_specdec.analysis.change.changes import Changes
 from pytest_specdec.analysis.change.gate_rule import PASSES, GateCell, judge_group
 from pytest_specdec.analysis.change.stored import differences, pairs_of
+from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED
+from pytest_specdec.analysis.faults.findings import errors_of_one_side
 from pytest_specdec.analysis.speed.slices import paired_slices
-from pytest_specdec.records import Entry, Finding, GateRule, StoredBaseline, StoredCell
+from pytest_specdec.records import Entry, Failure, Finding, GateRule, StoredBaseline, StoredCell
 from pytest_specdec.records.findings import OF_STATE, PROBES_STOPPED
 
 _KNOWN_BEFORE = (
@@ -22,6 +25,10 @@ _KNOWN_BEFORE = (
     "old_alpha",
     "new_alpha",
     "output",
+    "scope",
+    "findings",
+    "doubt",
+    "drafting_stopped",
     "features_gained",
     "features_lost",
 )
@@ -72,7 +79,7 @@ def _as_settled(cell: GateCell, entry: Entry) -> GateCell:
     """A settled pass gives way to a regression or to damage that shows now."""
     settled = entry.settled_gate
     is_unearned = settled.get("verdict") in PASSES and (
-        cell.cause or not cell.evidence or cell.output == "unchecked"
+        cell.cause or cell.doubt or not cell.evidence or cell.output == "unchecked"
     )
     if not settled or is_unearned or "incomplete" in (cell.verdict, settled.get("verdict")):
         return cell
@@ -96,8 +103,9 @@ def _merged(known: GateCell, timed: GateCell | None) -> GateCell:
 
 
 def _with_timings(known: GateCell, timed: GateCell) -> GateCell:
-    if known.output == "unchecked" and timed.verdict != "regressed":
-        timed = replace(timed, verdict="inconclusive")
+    if (known.output == "unchecked" or known.doubt) and timed.verdict != "regressed":
+        # A later prompt may yet be drafted for.
+        timed = replace(timed, verdict="inconclusive", open=timed.open or known.open)
     notes = known.notes + ([] if known.cause else timed.notes)
     cell = replace(timed, notes=notes, **{name: getattr(known, name) for name in _KNOWN_BEFORE})
     if cell.metric == "tok/s" and cell.new_tok_per_s and cell.change is not None:
@@ -122,14 +130,16 @@ def _incomplete(name: str, message: str, findings: list[Finding]) -> _Case:
     return _Case(GateCell(id=name, verdict="incomplete", notes=[message], findings=findings))
 
 
-def _not_comparable(new: CellResult, why_not_old: str | None) -> _Case | None:
-    cell = GateCell(id=new.id, verdict="inconclusive")
+def _not_comparable(new: CellResult, why_not_old: str | None, old_failed: bool) -> _Case | None:
+    cell = GateCell(id=new.id, verdict="inconclusive", output=new.lossless)
     if new.entry.state == "unfinished":
         return _Case(replace(cell, notes=["The gate stopped before this cell was finished."]))
     if new.is_incomplete:
         return _incomplete(new.id, new.findings[0].message, [])
     if why_not_old:
         now = "" if new.status == "ok" else f" On the new side it is {new.status}: {new.reason}."
+        cell = replace(cell, doubt="not-run" if old_failed else "not-comparable")
+        cell = replace(cell, cause="broken") if new.broke_down and not old_failed else cell
         return _Case(replace(cell, notes=[f"Not compared: {why_not_old}.{now}"]))
     if new.status != "ok":
         note = f"It ran on the old build. On the new one it is {new.status}: {new.reason}"
@@ -143,7 +153,9 @@ def _with_output(cell: GateCell, new: CellResult, old_verdict: str | None) -> Ga
     verdict, reason = new.losslessness.verdict, new.losslessness.reason
     subject = "Against the old build's output" if new.is_baseline else "Against its baseline"
     if verdict == "lossy" and old_verdict != "lossy":
-        return replace(cell, cause="output", output=verdict, notes=[f"{subject}, {reason}."])
+        return replace(
+            cell, cause=cell.cause or "output", output=verdict, notes=[f"{subject}, {reason}."]
+        )
     if verdict == "lossy":
         note = f"Speculation changes its output on the old build and on the new one: {reason}."
         return replace(cell, output=verdict, notes=[note])
@@ -154,9 +166,37 @@ def _with_output(cell: GateCell, new: CellResult, old_verdict: str | None) -> Ga
 
 
 def _with_faults(cell: GateCell, new: CellResult, old: list[Finding]) -> GateCell:
-    """A fault that the old build didn't have makes it broken."""
+    """A breakdown makes it broken, and so does a fault that the old build didn't have."""
     fresh = {finding.kind for finding in new.faults} - {finding.kind for finding in old}
+    if new.broke_down:
+        return replace(cell, cause="broken")
     return replace(cell, cause=cell.cause or "broken") if fresh else cell
+
+
+def _with_lost_requests(cell: GateCell, lost: list[Failure]) -> GateCell:
+    """`lost` are requests that the old build answered."""
+    if not lost:
+        return cell
+    count = f"{len(lost)} of the requests that the old build answered failed."
+    text = f"{count} On {lost[-1].prompt}: {lost[-1].message.rstrip('.')}."
+    finding = Finding("errors", text, fails=True, headline=count)
+    return replace(cell, cause="broken", findings=[*cell.findings, finding])
+
+
+def _with_drafts(
+    cell: GateCell, new: CellResult, old_drafted: bool, old_accepted: float
+) -> GateCell:
+    """A pass needs drafts, and a build that no longer makes any has regressed."""
+    if new.draft_n != 0 or new.is_baseline:
+        return cell
+    if old_accepted >= ENOUGH_ACCEPTED:
+        note = f"Drafts gave {old_accepted:,.0f} tokens on the old build, and none were made now."
+        cause = cell.cause or "acceptance"
+        return replace(cell, cause=cause, drafting_stopped=True, notes=[*cell.notes, note])
+    who = "The new build drafted nothing" if old_drafted else "Neither build drafted anything"
+    note = f"{who}, so speculation was not tested. Give prompts that it can draft for."
+    is_open = new.config is not None and new.n < new.config.prompt_count
+    return replace(cell, doubt="no-drafts", open=is_open, notes=[*cell.notes, note])
 
 
 def _against_live(new: CellResult, old: CellResult | None, load: LoadRun) -> _Case:
@@ -165,7 +205,7 @@ def _against_live(new: CellResult, old: CellResult | None, load: LoadRun) -> _Ca
     missing = "the old side has no such cell" if old is None else None
     if old and old.status != "ok":
         missing = f"on the old build it is {old.status}: {old.reason}"
-    if case := _not_comparable(new, missing):
+    if case := _not_comparable(new, missing, bool(old and old.status == "failed")):
         return case
     assert old
     new_run, old_run = load(new.entry.run), load(old.entry.run)
@@ -181,8 +221,12 @@ def _against_live(new: CellResult, old: CellResult | None, load: LoadRun) -> _Ca
         old_alpha=old.alpha_pooled,
         new_alpha=new.alpha_pooled,
         prompts=len(pairs),
+        scope=new.scope,
     )
     cell = _with_faults(_with_output(cell, new, old.lossless), new, old.faults)
+    cell = _with_lost_requests(cell, [] if new.broke_down else errors_of_one_side(new_run, old_run))
+    accepted = sum(before.draft_n_accepted for _, before in pairs)
+    cell = _with_drafts(cell, new, bool(old.draft_n), accepted)
     one_thread = new_run.config.one_thread and old_run.config.one_thread
     slices = None if one_thread else paired_slices(new_run, old_run)
     changes = Changes.between(pairs, slices, new.entry.concurrency or 1)
@@ -201,10 +245,11 @@ def _against_stored(new: CellResult, old: StoredCell | None, load: LoadRun) -> _
     missing = "the stored baseline has no such cell" if old is None else None
     if blocking := [name for name in differing if name in ("models", "decoding")]:
         missing = f"the stored baseline has other {' and '.join(blocking)}"
-    if case := _not_comparable(new, missing):
+    if case := _not_comparable(new, missing, old_failed=False):
         return case
     assert old
-    timed = "hardware" not in differing
+    # Other work slows a drafter and its baseline unequally.
+    timed = "hardware" not in differing and not _was_busy(new, load)
     cell = GateCell(
         id=new.id,
         verdict="inconclusive",
@@ -213,18 +258,29 @@ def _against_stored(new: CellResult, old: StoredCell | None, load: LoadRun) -> _
         new_tok_per_s=new.tok_per_s,
         old_alpha=old.alpha,
         new_alpha=new.alpha_pooled,
+        scope=new.scope,
     )
     if new.is_baseline:
-        return _Case(_against_stored_replies(replace(cell, metric="tok/s"), new, old, load))
+        cell = _against_stored_replies(replace(cell, metric="tok/s"), new, old, load)
+        return _Case(_with_faults(cell, new, []))
     cell = _with_faults(_with_output(cell, new, old.lossless), new, [])
     changes = Changes.since(old, pairs_of(new, load), timed)
+    # With no drafts now, the rounds that the old build saved are its accepted tokens.
+    accepted = float(changes.rounds.after.sum() - changes.rounds.before.sum())
+    cell = _with_drafts(cell, new, old.alpha is not None, accepted)
     if len(changes.rounds) < max(len(old.prompts), new.n):  # α depends on the prompts
         cell = replace(cell, old_alpha=None)
     notes = list(cell.notes)
+    if not (timed or differing):
+        notes.append("The machine was busy, so only counts and output were gated.")
     if differing:
         gated = f"Gated: {cell.metric}, on the {len(changes.rounds)} prompts in common."
         notes.append(f"The stored baseline has other {' and '.join(differing)}. {gated}")
     return _Case(replace(cell, notes=notes), changes)
+
+
+def _was_busy(cell: CellResult, load: LoadRun) -> bool:
+    return any(telemetry_of(run).busy for run in runs_of(cell.entry, load) or ())
 
 
 def _against_stored_replies(
@@ -239,6 +295,9 @@ def _against_stored_replies(
             "be seen. Save it again with `specdec baseline RESULTS`."
         )
         return replace(cell, output="unchecked", notes=[note])
+    answered = {record.prompt for record in run.records}
+    lost = [own for own in run.failures if own.cause == "error" and own.prompt not in answered]
+    cell = _with_lost_requests(cell, lost)  # only the stored run's requests are sent
     found = audited(run, run, old.replies)[0]
     cell = _with_output(cell, replace(new, losslessness=found), None)
     if cell.output == "unchecked" or not found.prompts:

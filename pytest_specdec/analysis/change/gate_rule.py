@@ -6,7 +6,8 @@ from typing import Literal
 
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
 from pytest_specdec.analysis.basis.intervals import Interval, holm
-from pytest_specdec.analysis.basis.paired_times import LogRatio
+from pytest_specdec.analysis.basis.paired_times import ONE_LAUNCH, LogRatio
+from pytest_specdec.analysis.cell.scope import Scope
 from pytest_specdec.analysis.change.changes import Changes, Look
 from pytest_specdec.analysis.change.threads import Threads
 from pytest_specdec.records import Finding, GateRule
@@ -16,7 +17,7 @@ _LEVELS = {"speed": 0.02, "prefill": 0.004, "acceptance": 0.001}
 _THREADS_LEVEL = 0.001  # on top of those, for a shared core
 _POWER_Z = 0.84  # for 80% power
 _LAST_PREFILL_MARGIN = 2  # tolerances; prefill is timed less often than rounds
-_THREADS_MARGIN = 0.15  # the loss that a pass must rule out there, where timing is noisy
+THREADS_MARGIN = 0.15  # the loss that a pass must rule out there, where timing is noisy
 _ENOUGH_ROUNDS = 300  # for a pass before the last launch, so that stalls have had their chance
 _MISSED_STALLS = 1.6  # with so many expected, none comes in one run of five
 
@@ -39,6 +40,8 @@ class GateCell:
     id: str
     verdict: Verdict
     cause: Cause | None = None
+    # Why it is inconclusive, where more time wouldn't help.
+    doubt: Literal["not-run", "not-comparable", "no-drafts"] | None = None
     metric: str = "tok/s"  # what `change` is of
     change: float | None = None
     change_ci: Interval | None = None
@@ -63,6 +66,8 @@ class GateCell:
     old_alpha: float | None = None
     new_alpha: float | None = None
     output: str | None = None
+    scope: Scope = field(default_factory=Scope)
+    drafting_stopped: bool = False
     features_gained: list[str] = field(default_factory=list)  # CPU features of the new build alone
     features_lost: list[str] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
@@ -100,8 +105,9 @@ def judge_group(
             look, drafts = looks[name], name != baseline
             cell = replace(_figures(name, look), evidence=_evidence(look, drafts, rule.tolerance))
             cell = _with_power(cell, look.speed, share / len(cells), rule.tolerance)
-            cause = _cause(worse[name], look, drafts, looks.get(baseline), rule.tolerance)
-            if not cause and _scales_worse(look, rule):
+            lost = worse[name] | (_wholly_lost(look, rule.tolerance) if final else set())
+            cause = _cause(lost, look, drafts, looks.get(baseline), rule.tolerance)
+            if not cause and ("threads" in lost or _scales_worse(look, rule)):
                 cause = "threads"
             verdict = "regressed" if cause else _pass(look, better[name], rule.tolerance, final)
             wants_threads = not _threads_hold(look.threads, rule.tolerance)
@@ -109,7 +115,7 @@ def judge_group(
             latest[name] = replace(cell, open=is_open, wants_threads=wants_threads)
             if verdict and rule.sequential:
                 decided[name] = replace(cell, verdict=verdict, cause=cause)
-            elif cell.se is not None:
+            elif cell.se is not None and launches > 1:
                 more, notes = _more_prompts(look, rule.tolerance), _doubts(look, rule.tolerance)
                 latest[name] = replace(latest[name], more_prompts=more, notes=notes)
     return latest | decided
@@ -137,10 +143,27 @@ def _significant(
     return moved
 
 
+def _wholly_lost(look: Look, tolerance: float) -> set[str]:
+    """The tests whose whole 95% interval is past the tolerance.
+
+    Only the last look goes by this, so it can only turn an undecided gate into a Hold.
+    """
+    ratios = {test: getattr(look, test) for test in _LEVELS}
+    if look.threads:  # the luck of a launch can be a fifth
+        ratios["threads"] = look.threads.speed + LogRatio(0, ONE_LAUNCH)
+    return {
+        test
+        for test, ratio in ratios.items()
+        if ratio and ratio.value + ratio.noise.half_width() < math.log1p(-tolerance)
+    }
+
+
 def _cause(
     worse: set[str], look: Look, drafts: bool, baseline: Look | None, tolerance: float
 ) -> Cause | None:
     """A part is the cause of a loss in speed if it explains over half of it."""
+    if look.across_runs and "acceptance" in worse:
+        return "acceptance"
     half = look.speed.value / 2
     is_slower = "speed" in worse or ("acceptance" in worse and look.speed.change < -tolerance)
     if is_slower and look.acceptance.value < half:
@@ -170,7 +193,7 @@ def _scales_worse(look: Look, rule: GateRule) -> bool:
 
 
 def _threads_hold(threads: Threads | None, tolerance: float) -> bool:
-    return threads is None or _rules_out(threads.speed, max(_THREADS_MARGIN, tolerance))
+    return threads is None or _rules_out(threads.speed, max(THREADS_MARGIN, tolerance))
 
 
 def _slowed_too(baseline: LogRatio, look: Look, tolerance: float) -> bool:
@@ -185,8 +208,12 @@ def _pass(look: Look, better: set[str], tolerance: float, final: bool) -> Verdic
         return None
     if 0 < look.rounds < _ENOUGH_ROUNDS and not final:
         return None
+    if look.across_runs and not _rules_out(look.acceptance, tolerance):
+        return None
     if "speed" in better:
         return "improved"
+    if look.across_runs and final:  # its speed has had every chance to fail it
+        return "unchanged"
     may_yet_improve = look.speed.change > tolerance and not final
     return "unchanged" if _rules_out(look.speed, tolerance) and not may_yet_improve else None
 
@@ -219,17 +246,17 @@ def _more_prompts(look: Look, tolerance: float) -> int:
         distance = max(abs(ratio.change + loss), loss / 2)
         return (standard_errors * ratio.noise.se / distance) ** 2
 
-    growths = [growth(look.speed, tolerance, 3)]
+    growths = [growth(look.needed_for_a_pass, tolerance, 3)]
     if look.prefill:
         growths.append(growth(look.prefill, _LAST_PREFILL_MARGIN * tolerance, 3))
-    needed = look.requests * max(filter(math.isfinite, growths))
+    needed = look.requests * max(filter(math.isfinite, growths), default=1)
     return max(2 * look.requests // look.launches, math.ceil(needed - look.requests))
 
 
 def _evidence(look: Look, drafts: bool, tolerance: float) -> list[Evidence]:
     """The minimum detectable effects at 80% power. A loss within the tolerance always passes."""
     tests = []
-    if look.round_speed is not None:
+    if look.round_speed is not None and not look.across_runs:
         tests.append((look.speed, look.requests, "requests", "in speed"))
     if look.prefill:
         tests.append((look.prefill, look.requests, "requests", "in prefill speed"))
@@ -247,12 +274,12 @@ def _evidence(look: Look, drafts: bool, tolerance: float) -> list[Evidence]:
         for ratio, count, unit, name in tests
         if math.isfinite(ratio.noise.se)
     ]
-    if found and look.rounds:
+    if found and look.rounds and not look.across_runs:
         share = min(1, _MISSED_STALLS / look.rounds)
         fault = "stalls in {} of rounds"
         found.append(Evidence(count=look.rounds, of="rounds", fault=fault, smallest=share))
     if look.threads and look.threads.rounds:
-        smallest = max(_THREADS_MARGIN, tolerance)
+        smallest = max(THREADS_MARGIN, tolerance)
         count, fault = look.threads.rounds, "a loss of {} with all threads"
         found.append(Evidence(count=count, of="rounds", fault=fault, smallest=smallest))
     return found

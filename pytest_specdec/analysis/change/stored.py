@@ -8,7 +8,8 @@ import numpy as np
 from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.analysis.basis.sample import Pair, Sample, on_one_clock, paired, usable
 from pytest_specdec.analysis.cell.result import CellResult, LoadRun, runs_of
-from pytest_specdec.records import Reference, RunConfig, StoredCell
+from pytest_specdec.cache import digest
+from pytest_specdec.records import Record, Reference, RunConfig, StoredCell
 
 _STORED_PROMPTS = 240
 _STORED_REPLIES = 24
@@ -67,9 +68,10 @@ def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
     }
     # A later turn is asked after the new build's own reply, so only first turns can be compared.
     firsts = (record for (record, _), *_ in rows.values())
-    whole = [r for r in firsts if not (r.lost_ids or re.search(r"#\d+(~\d+)?$", r.prompt))]
+    whole = [r for r in firsts if not (r.lost_ids or r.follows_our_reply)]
     replies = {
-        r.content: Reference(" ".join(map(str, r.tokens)), r.stop) for r in whole[:_STORED_REPLIES]
+        r.content: Reference(" ".join(map(str, r.tokens)), r.stop, _digests(r))
+        for r in whole[:_STORED_REPLIES]
     }
     defaults = result.config.defaults if result.is_baseline else {}  # they are the build's
     command = result.config.command if result.config.as_typed else []  # ours follows from the rest
@@ -87,3 +89,12 @@ def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
         alpha=result.alpha_pooled,
         replies=replies if result.is_baseline else {},
     )
+
+
+def _digests(record: Record) -> dict[str, str]:
+    return {name: digest([text])[:8] for name, text in record.parts.items()}
+
+
+def changed_parts(record: Record, stored: Reference) -> list[str]:
+    now = _digests(record)
+    return [name for name, then in stored.parts.items() if now.get(name, then) != then]

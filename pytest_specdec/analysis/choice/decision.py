@@ -24,10 +24,16 @@ class Decision:
     gain_ci: Interval | None = None
     evidence: list[Evidence] = field(default_factory=list)
     tried: list[str] = field(default_factory=list)  # the settings of the race
+    broken: list[CellResult] = field(default_factory=list)  # those whose server broke down
 
     def __post_init__(self) -> None:
         if self.outcome == "keep":
             require_evidence(self.outcome, self.evidence)
+
+    @property
+    def judged(self) -> list[CellResult]:
+        """What decides the outcome. A setting that was only tried counts if it broke down."""
+        return [self.baseline, self.present, *self.broken]
 
     @property
     def choice(self) -> CellResult:

@@ -88,6 +88,7 @@ def _finding(found: Sequence[Split], records: Sequence[Record]) -> Finding:
         f"The drafter {stops}{only(found)}. Drafts gave {_counts(inside)} tokens there, and "
         f"{_counts(outside)} elsewhere. Try another build or drafter.",
         fails=True,
+        headline="Your drafter stops working on some requests.",
     )
 
 

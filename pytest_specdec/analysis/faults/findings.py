@@ -15,8 +15,9 @@ from pytest_specdec.records.kinds import is_ngram
 
 # A server waits for its turn for up to this many seconds, or this many of the other's requests.
 _PAUSE_S, _PAUSE_REQUESTS = 120, 10
-_WITH_SPECULATION = "With speculation, requests "
-IMAGES_FAIL = f"{_WITH_SPECULATION}with images fail; text works. "
+IMAGES_FAIL = "With speculation, requests with images fail; text works."
+_TRY_ANOTHER = "Try another build or drafter."
+_INCIDENTS = {"crash": "crashed", "hang": "hung", "retried": "gave an error"}
 BASELINE_DRAFTS = (
     "the baseline drafts, so speculation would be compared with itself. Take what turns it on "
     "out of the target's arguments, its wrapper script or the system's config.ini"
@@ -32,14 +33,23 @@ def may_draft_nothing(kind: str | None, p_min: float | str | None, config: RunCo
     return bool(p_min)
 
 
-def speculation_only_errors(run: Run, baseline: Run) -> list[Failure]:
-    """Requests that failed, and that the baseline answered."""
-    if run is baseline or not run.failures:
+def errors_of_one_side(run: Run, other: Run) -> list[Failure]:
+    """Requests that failed, and that `other` answered. What both refuse is the request's fault."""
+    if run is other or not run.failures:
         return []
-    lost = lost_prompts(run, paired(run, baseline))
-    answered = {record.prompt for record in baseline.records}
+    lost = lost_prompts(run, paired(run, other))
+    answered = {record.prompt for record in other.records}
     last = {f.prompt: f for f in run.failures if f.prompt in lost}
     return [f for f in last.values() if f.cause == "error" and f.prompt in answered]
+
+
+def server_trouble(run: Run, other: Run) -> list[Failure]:
+    """All that fails a run, the worst first."""
+    answered = {record.prompt for record in run.records}
+    lost = [f for f in run.failures if f.cause in ("crash", "hang")]
+    # Earlier releases didn't name the request.
+    retried = [f for f in run.failures if f.cause == "retried" and f.prompt in {"", *answered}]
+    return [*lost, *retried, *errors_of_one_side(run, other)]
 
 
 def findings_of(
@@ -54,15 +64,9 @@ def findings_of(
     return list(dict.fromkeys([*found, *_crowding(run, baseline), *_other_traffic(run)]))
 
 
-def which_fail(found: Sequence[Split]) -> str:
-    """A sentence on what the failed requests have in common, and a space. Or nothing."""
-    return f"{_WITH_SPECULATION}fail{only(found).removeprefix(',')}. " if found else ""
-
-
-def partial_failure(findings: Sequence[Finding]) -> str | None:
-    """The sentence that says which requests fail, where a finding opens with one."""
-    named = (f.message for f in findings if f.message.startswith(_WITH_SPECULATION))
-    return next((f"{message.partition('. ')[0]}." for message in named), None)
+def which_fail(found: Sequence[Split]) -> str | None:
+    """What the failed requests have in common."""
+    return f"With speculation, requests fail{only(found).removeprefix(',')}." if found else None
 
 
 def _lost_cache(run: Run, pairs: Sequence[Pair]) -> Iterator[Finding]:
@@ -83,7 +87,7 @@ def _stopped_drafter(run: Run, pairs: Sequence[Pair], entry: Entry) -> Iterator[
         yield from stops_being_accepted(records)
 
 
-def _in_common(failures: Sequence[Failure], baseline: Run, pairs: Sequence[Pair]) -> str:
+def _in_common(failures: Sequence[Failure], baseline: Run, pairs: Sequence[Pair]) -> str | None:
     """The baseline's replies say what each request was like, but not which slot it had."""
     failed, answered = {f.prompt for f in failures}, {record.prompt for record, _ in pairs}
     asked = {record.prompt: replace(record, slot=None) for record in baseline.records}
@@ -126,26 +130,40 @@ def _other_traffic(run: Run) -> Iterator[Finding]:
 
 def _errors(run: Run, baseline: Run, pairs: Sequence[Pair]) -> Iterator[Finding]:
     lost = lost_prompts(run, pairs)
-    total, ours = len(lost) + len(pairs), speculation_only_errors(run, baseline)
+    total, ours = len(lost) + len(pairs), errors_of_one_side(run, baseline)
+    in_common = _in_common(ours, baseline, pairs) if ours else None
+    if incidents := [own for own in server_trouble(run, baseline) if own.is_incident]:
+        yield _incident_finding(incidents, run, in_common)
     if ours:
-        yield Finding(
-            "errors",
-            f"{_in_common(ours, baseline, pairs)}"
-            f"{len(ours)} of {total} requests failed with speculation and worked without it. "
-            f"{_last(ours)} Try another build or drafter.",
-            fails=True,
-        )
+        count = f"{len(ours)} of {total} requests failed with speculation and worked without it."
+        text = " ".join(filter(None, [in_common, count, _last(ours), _TRY_ANOTHER]))
+        yield Finding("errors", text, fails=True, headline=in_common or count)
     reported = {failure.prompt for failure in ours}
-    last = {f.prompt: f for f in run.failures if f.prompt in lost}
-    if rest := [f for f in last.values() if f.prompt not in reported]:
+    last = {f.prompt: f for f in run.failures if f.prompt in lost and f.prompt not in reported}
+    if theirs := [f for f in last.values() if f.cause == "baseline_error"]:
+        count = f"{len(theirs)} of {total} requests failed without speculation and worked with it."
+        yield Finding("errors", f"{count} {_last(theirs)}", fails=True, headline=count)
+    if rest := [f for f in last.values() if f.cause != "baseline_error"]:
         is_over_context = any(f.cause == "over_context" for f in rest)
         remedy = " Raise the context." if is_over_context else ""
         yield Finding(
             "errors", f"{len(rest)} of {total} requests are left out. {_last(rest)}{remedy}"
         )
-    if retried := [failure for failure in run.failures if failure.cause == "retried"]:
-        text = f"{len(retried)} of its requests worked only when tried again."
-        yield Finding("errors", f"{text} The last trouble: {retried[-1].message.rstrip('.')}.")
+
+
+def _incident_finding(incidents: Sequence[Failure], run: Run, in_common: str | None) -> Finding:
+    first = incidents[0]
+    where = f"on {first.prompt}" if first.prompt else "during the run"
+    worked = first.prompt in {record.prompt for record in run.records}
+    headline = f"The server {_INCIDENTS[first.cause]} {where}."
+    parts = [
+        headline,
+        "A second try worked." if worked else None,
+        f"It had trouble {len(incidents)} times." if incidents[1:] else None,
+        f"The cause: {first.message.rstrip('.')}.",
+    ]
+    headline = " ".join(filter(None, [headline, in_common]))
+    return Finding("errors", " ".join(filter(None, parts)), fails=True, headline=headline)
 
 
 def _last(failures: Sequence[Failure]) -> str:

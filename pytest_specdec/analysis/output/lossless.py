@@ -20,7 +20,7 @@ _RULE_OF_THREE = 3  # a fault that comes so often in expectation shows 19 times 
 _PLAIN_FAULTS = {
     "past-end": "it ran on past the end of its reply",
     "early-end": "it stopped before the end of its reply",
-    "text": "its text isn't what its tokens spell",
+    "text": "the {part} that the client receives isn't what its tokens spell",
 }
 
 Verdict = Literal["identical", "near-tie", "lossy", "unknown"]
@@ -95,7 +95,7 @@ def judge(
 
 
 def _counted(audits: Sequence[Audit], shifts: list[float]) -> Losslessness:
-    cases = [Case(audit.prompt, d) for audit in audits for d in audit.divergences]
+    cases = [Case(audit.origin or audit.prompt, d) for audit in audits for d in audit.divergences]
     cases.sort(key=lambda case: -math.inf if (m := case.divergence.margin) is None else -m)
     total, margins = sum(audit.total for audit in audits), _margins(audits)
     noise = limit = None
@@ -127,8 +127,9 @@ def _tests(
     found: Losslessness, audits: Sequence[Audit], forks: Sequence[Fork]
 ) -> Iterator[TestResult]:
     """The plainest faults come first."""
-    if found.cases:
-        yield TestResult(_PLAIN_FAULTS.get(found.cases[0].divergence.kind))
+    for own in (case.divergence for case in found.cases):
+        if own.kind in _PLAIN_FAULTS:
+            yield TestResult(_PLAIN_FAULTS[own.kind].format(part=own.part))
     if found.noise and found.limit:
         yield _margin_test(_margins(audits), found.noise, found.limit, bool(_odds(audits)))
         draws = [audit.draws for audit in audits if audit.draws]

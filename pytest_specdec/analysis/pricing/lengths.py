@@ -103,7 +103,7 @@ def _outgrows(record: Record, shown: float) -> bool:
 
 
 def _turn_of(record: Record) -> str:
-    return record.prompt.partition("@whole")[0]
+    return record.source
 
 
 def _at_least(record: Record | None) -> float:

@@ -7,16 +7,16 @@ from pytest_specdec.analysis.basis.intervals import Interval
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.records import Thresholds
 
-Outcome = Literal["pass", "fail", "inconclusive"]
+AgainstBound = Literal["pass", "fail", "inconclusive"]
 
 
 @dataclass(frozen=True)
 class Check:
-    outcome: Outcome
+    outcome: AgainstBound
     text: str
 
 
-def against(interval: Interval | None, bound: float, at_least: bool = True) -> Outcome:
+def against(interval: Interval | None, bound: float, at_least: bool = True) -> AgainstBound:
     if interval is None:
         return "inconclusive"
     low, high = interval
@@ -25,7 +25,7 @@ def against(interval: Interval | None, bound: float, at_least: bool = True) -> O
     return "fail" if (high < bound if at_least else low > bound) else "inconclusive"
 
 
-def pays(figures: Figures) -> Outcome:
+def pays(figures: Figures) -> AgainstBound:
     """With nothing drafted, a gain can only be luck."""
     outcome = against(figures.wall_speedup_ci, 1)
     return "inconclusive" if outcome == "pass" and figures.draft_n == 0 else outcome

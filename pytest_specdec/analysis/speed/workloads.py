@@ -38,8 +38,8 @@ def synthetic_gaps(pairs: Sequence[Pair]) -> list[Gap]:
     real = {record.prompt: record for record, _ in pairs if record.variant == "real"}
     twins: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
     for record, _ in pairs:
-        if record.variant != "real" and (origin := record.prompt.rpartition("@")[0]) in real:
-            twins[record.variant.partition(":")[0]][origin].append(record)
+        if record.variant != "real" and record.origin in real:
+            twins[record.variant.partition(":")[0]][record.origin].append(record)
     return [
         _gap(kind, metric, [[real[origin]] for origin in made], list(made.values()))
         for kind, made in twins.items()

@@ -168,7 +168,9 @@ class Client:
         content = self._post(route, body, len(request.ids))
         wall_ms = 1000 * (time.perf_counter() - started)
         with understood():
-            reply = reply_of(routes.in_full(json.loads(content), needs_ids=bool(request.ids)), body)
+            answer = json.loads(content)
+            reply = reply_of(routes.in_full(answer, needs_ids=bool(request.ids)), body)
+            reply = replace(reply, received=routes.received_in(answer))
         return replace(reply, wall_ms=wall_ms, budget_message=self._budget_message(body))
 
     def _budget_message(self, body: dict[str, Any]) -> str | None:

@@ -20,7 +20,6 @@ from pytest_specdec.engines.llamacpp.state import media_of, sleeps_after, unprob
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.errors import (
     NoMemoryError,
-    RequestError,
     ServerError,
     SpecdecError,
     UnsupportedError,
@@ -32,7 +31,7 @@ from pytest_specdec.records import Finding, Launch
 from pytest_specdec.records.runs import UNIDENTIFIED
 from pytest_specdec.shell import command_line
 
-_PORT_TRIES = _WARM_UP_TRIES = 3
+_PORT_TRIES = 3
 _NORMAL_TOKEN = 1
 _START_S, _START_S_PER_GB = 120, 30
 _DOWNLOAD_S = 3600  # for a server that may have to fetch its model first
@@ -157,13 +156,7 @@ class Launched(Client):
         else:
             patience = timeout or _DOWNLOAD_S
         self.wait(patience)
-        # Some mismatched drafters load, and crash on first use.
-        for _ in range(_WARM_UP_TRIES - 1):
-            with suppress(RequestError):
-                self.warm_up()
-                break
-        else:
-            self.warm_up()
+        self.warm_up()  # some mismatched drafters load, and crash on first use
         self._read_log(self.log())
 
     def wait(self, patience: float) -> None:

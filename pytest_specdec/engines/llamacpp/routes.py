@@ -9,6 +9,7 @@ from typing import Any
 
 from pytest_specdec.prompts.routes import COMPLETIONS, MESSAGES, RESPONSES
 from pytest_specdec.records import Finding
+from pytest_specdec.records.replies import received_parts
 
 CHAT = "/v1/chat/completions"
 COUNTS_TOKENS = {MESSAGES: f"{MESSAGES}/count_tokens", RESPONSES: f"{RESPONSES}/input_tokens"}
@@ -42,3 +43,17 @@ def detour(route: str) -> Finding:
         f"This build's {route} gives no token ids, so the same prompts went by another route. "
         "A fault in that route alone would not show.",
     )
+
+
+def received_in(answer: dict[str, Any]) -> dict[str, str]:
+    """Empty for a route that has no choices."""
+    for choice in answer.get("choices") or ():
+        message = choice.get("message") or {"content": choice.get("text")}
+        functions = (call.get("function") or {} for call in message.get("tool_calls") or ())
+        return received_parts(
+            message.get("content") or "",
+            message.get("reasoning_content") or "",
+            [(own.get("name") or "", str(own.get("arguments") or "")) for own in functions],
+            choice.get("finish_reason") or "",
+        )
+    return {}

@@ -7,6 +7,7 @@ from pytest_specdec.engines.llamacpp.arguments import Arguments
 
 # Each with its flags, and the values that leave it off.
 _UNPROBED = {
+    "a full shared context": (("--kv-unified", "-kvu"), ("0", "false", "off")),
     "saved slots": (("--slot-save-path",), ()),
     "cache reuse": (("--cache-reuse",), ("0",)),
     "context shift": (("--context-shift",), ()),

@@ -5,17 +5,20 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pytest_specdec.errors import OverContextError, RequestError
+from pytest_specdec.errors import OverContextError, RefusedError, RequestError
 
 _OVER_CONTEXT = re.compile("maximum (context|model) length")  # OpenAI's words, and vLLM's
 
 
 def refusal(error: Any, status: int | None = None) -> RequestError:
     error = error if isinstance(error, dict) else {"message": error}
-    message = f"HTTP {status or error.get('code')}: {error.get('message')}"[:400]
+    code = status or error.get("code")
+    message = f"HTTP {code}: {error.get('message')}"[:400]
     message = message.encode(errors="replace").decode()
     over = error.get("type") == "exceed_context_size_error" or _OVER_CONTEXT.search(message)
-    return OverContextError(message) if over else RequestError(message)
+    if over:
+        return OverContextError(message)
+    return RefusedError(message) if code in range(400, 500) else RequestError(message)
 
 
 def events(body: bytes) -> Iterator[dict[str, Any]]:

@@ -9,6 +9,7 @@ from pytest_specdec.engines.shared.events import events
 from pytest_specdec.engines.shared.transport import Piece
 from pytest_specdec.errors import InvalidReplyError, RequestError
 from pytest_specdec.records import Reply
+from pytest_specdec.records.replies import received_parts
 
 CHAT = "/v1/chat/completions"
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
@@ -22,9 +23,18 @@ _PARSING = threading.Lock()
 @dataclass(frozen=True, slots=True)
 class Chunk:
     ms: float
-    text: str  # with the thinking
-    calls: str  # the names and arguments of tool calls
+    thinking: str
+    content: str
+    functions: list[tuple[int, str, str]]  # pieces of tool calls: the index, name and arguments
     ids: list[int]
+
+    @property
+    def text(self) -> str:
+        return self.thinking + self.content
+
+    @property
+    def calls(self) -> str:
+        return "".join(name + arguments for _, name, arguments in self.functions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +57,19 @@ class Stream:
             raise InvalidReplyError(f"its token counts can't be true: {read}, {cached}, {count}")
         text = text.encode(errors="replace").decode()
         reply = Reply.of_text(text, count, self.stop, self._first_ms(count), self.wall_ms)
-        return replace(reply, prompt_n=read - cached, cache_n=cached)
+        return replace(reply, prompt_n=read - cached, cache_n=cached, received=self._received())
+
+    def _received(self) -> dict[str, str]:
+        calls: dict[int, tuple[str, str]] = {}
+        for index, name, arguments in (piece for own in self.chunks for piece in own.functions):
+            name_so_far, arguments_so_far = calls.get(index, ("", ""))
+            calls[index] = name_so_far + name, arguments_so_far + arguments
+        return received_parts(
+            "".join(chunk.content for chunk in self.chunks),
+            "".join(chunk.thinking for chunk in self.chunks),
+            calls.values(),
+            str(self.ending["finish_reason"]),
+        )
 
     def _first_ms(self, count: int) -> float:
         """A reply that comes all at once, as through some proxies, hides its prefill."""
@@ -84,12 +106,14 @@ def _timed_events(pieces: Sequence[Piece]) -> Iterator[tuple[float, dict[str, An
 
 def _chunk(ms: float, choice: dict[str, Any]) -> Chunk:
     delta = choice.get("delta") or {}
-    thinking = delta.get("reasoning") or delta.get("reasoning_content") or ""
-    functions = (call.get("function") or {} for call in delta.get("tool_calls") or ())
+    calls = (
+        (own.get("index") or 0, own.get("function") or {}) for own in delta.get("tool_calls") or ()
+    )
     return Chunk(
         ms,
-        thinking + (delta.get("content") or choice.get("text") or ""),
-        "".join((own.get("name") or "") + (own.get("arguments") or "") for own in functions),
+        delta.get("reasoning") or delta.get("reasoning_content") or "",
+        delta.get("content") or choice.get("text") or "",
+        [(index, own.get("name") or "", own.get("arguments") or "") for index, own in calls],
         list(map(int, choice.get("token_ids") or ())),
     )
 

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from pytest_specdec.abilities import Probed, Repeats
 from pytest_specdec.analysis.output.lossless import judge
@@ -17,10 +17,10 @@ from pytest_specdec.measure.health.stresses import PHRASE
 from pytest_specdec.measure.pool import Server, ServerPool
 from pytest_specdec.measure.progress import Progress
 from pytest_specdec.measure.supervisor import Supervisor
-from pytest_specdec.records import Audit, Calibration, Finding, Record, Reply
+from pytest_specdec.records import Audit, Calibration, Failure, Finding, Record, Reply
 from pytest_specdec.registry import engine_module
 
-Outcome = Record | str  # a reply, or what went wrong
+Played = Record | str  # a reply, or what went wrong
 _T = TypeVar("_T")
 
 
@@ -48,18 +48,20 @@ class Bench:
         assert isinstance(endpoint, Probed)
         return endpoint
 
-    def play(self, arm: Arm, requests: Sequence[Request]) -> Outcome:
+    def play(self, arm: Arm, requests: Sequence[Request]) -> Played:
         """The last one's reply. A server that is gone or silent is stopped."""
         endpoint, meter = self.endpoint(arm), self.server(arm).meter
         try:
             with meter.measuring(set()):
                 reply = _last_reply(endpoint, requests)
         except (RequestError, ServerError) as error:
-            if gone := endpoint.why_gone(0.5):
-                return f"{gone}, and its log says: {self.pool.stop(arm)}"
-            if isinstance(error, ServerError | DisconnectedError):  # it may be slow to die
-                return f"{error}, and its log says: {self.pool.stop(arm)}"
-            return str(error)
+            gone = endpoint.why_gone(0.5)
+            if not (gone or isinstance(error, ServerError | DisconnectedError)):
+                return str(error)
+            what = f"{gone or error}, and its log says: {self.pool.stop(arm)}"
+            cause: Literal["crash", "hang"] = "hang" if isinstance(error, ServerError) else "crash"
+            self.pool.store.add(arm.run, Failure("", cause, what))
+            return what
         own = {field.name: getattr(reply, field.name) for field in fields(Reply)}
         return Record(**own, prompt="", block="", launch=self._supervisor.launch, usage=meter.usage)
 
@@ -96,12 +98,11 @@ class Bench:
         if requests and isinstance(engine := engine_module(run.config.engine), Repeats):
             name = store.path_beside(run.name, f"{finding.kind}.sh")
             store.files.write(name, engine.script_of(run.config, requests, str(finding)).encode())
-            text = f"{finding.message} To see it, from the results folder: sh {name}"
-            finding = replace(finding, message=text)
+            finding = replace(finding, script=name)
         store.add(run, finding)
 
-    def unprobed(self, text: str) -> None:
-        self.report(Finding("unprobed", text))
+    def unprobed(self, text: str, needs_time: bool = False) -> None:
+        self.report(Finding("unprobed", text, needs_time=needs_time))
 
 
 def _last_reply(endpoint: Probed, requests: Sequence[Request]) -> Reply:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED
 from pytest_specdec.engine import Request
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.audit import audit_without_server
-from pytest_specdec.measure.health.bench import Bench, Outcome
+from pytest_specdec.measure.audit import agrees
+from pytest_specdec.measure.health.bench import Bench, Played
 from pytest_specdec.measure.health.stresses import PLAIN, Probe, Step, Stresses
 from pytest_specdec.records import Finding
 
@@ -25,7 +25,7 @@ class _Symptom:
 class _Suspect:
     history: list[Step]  # since the launch
     probe: Probe
-    outcome: Outcome
+    outcome: Played
     symptom: _Symptom
 
 
@@ -34,7 +34,7 @@ class History:
 
     def __init__(self, bench: Bench, stresses: Stresses) -> None:
         self._bench, self._arm, self._stresses = bench, bench.arm, stresses
-        self._first: dict[tuple[Arm, str], Outcome] = {}  # by subject, to compare later ones with
+        self._first: dict[tuple[Arm, str], Played] = {}  # by subject, to compare later ones with
         self._fresh: set[tuple[Arm, str]] = set()  # those that were a server's very first
         self._history: list[Step] = []
         self._suspects: dict[tuple[str, _Symptom], _Suspect] = {}
@@ -48,7 +48,7 @@ class History:
         for count, probe in enumerate(probes):
             if time.monotonic() > deadline:
                 text = f"Only {count} of {len(probes)} pairs of stresses ran. Raise the budget."
-                self._bench.unprobed(text)
+                self._bench.unprobed(text, needs_time=True)
                 return count
             self._bench.progress.advance(
                 f"{self._arm.cell.id}, probe {count + 1} of {len(probes)}", 1
@@ -88,7 +88,7 @@ class History:
     def _confirm(self, suspect: _Suspect) -> None:
         """It must show again on a fresh server, not on the baseline, and be more than rounding."""
         history, subject, kind = suspect.history, suspect.probe.subject, suspect.symptom.kind
-        seen: dict[int, tuple[Outcome, _Symptom]] = {}
+        seen: dict[int, tuple[Played, _Symptom]] = {}
 
         def shows(steps: list[Step]) -> bool:
             outcome, symptom = self._on_fresh(self._arm, steps, subject)
@@ -110,7 +110,7 @@ class History:
 
     def _on_fresh(
         self, arm: Arm, steps: Sequence[Step], subject: str
-    ) -> tuple[Outcome, _Symptom | None]:
+    ) -> tuple[Played, _Symptom | None]:
         if (arm, subject) not in self._fresh:
             self._bench.pool.close()
             self._first[arm, subject] = self._bench.play(arm, self._requests([], subject))
@@ -126,13 +126,13 @@ class History:
             replace(self._stresses.subjects[subject], cached=cached),
         ]
 
-    def _symptom(self, arm: Arm, subject: str, now: Outcome) -> _Symptom | None:
+    def _symptom(self, arm: Arm, subject: str, now: Played) -> _Symptom | None:
         first = self._first[arm, subject]
         if isinstance(now, str):
             return _Symptom("errors", now)
         if isinstance(first, str):
             return None
-        if not audit_without_server(now, first):
+        if not agrees(now, first):
             return _Symptom("history", f"the reply is {now.text!r:.50}, not {first.text!r:.50}")
         before, after = first.draft_n_accepted, now.draft_n_accepted
         text = f"{after} drafted tokens are accepted, not {before}"
@@ -141,11 +141,11 @@ class History:
         moved = abs(after - before) >= max(ENOUGH_ACCEPTED, max(after, before) / 3)
         return _Symptom("history", text) if moved and not arm.remembers else None
 
-    def _is_rounding(self, subject: str, outcome: Outcome) -> bool:
+    def _is_rounding(self, subject: str, outcome: Played) -> bool:
         first = self._first[self._arm, subject]
         if isinstance(outcome, str) or isinstance(first, str):
             return False
-        if audit_without_server(outcome, first):
+        if agrees(outcome, first):
             return False
         audit = self._bench.audit(self._stresses.subjects[subject].ids, outcome, first)
         return not self._bench.is_lossy(subject, audit)

@@ -16,8 +16,8 @@ from pytest_specdec.analysis.faults.memory import memory_growth
 from pytest_specdec.analysis.faults.splits import Case, only, splits
 from pytest_specdec.engine import Request
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.audit import audit_without_server
-from pytest_specdec.measure.health.bench import Bench, Outcome
+from pytest_specdec.measure.audit import agrees
+from pytest_specdec.measure.health.bench import Bench, Played
 from pytest_specdec.records import Finding, Record
 
 
@@ -26,8 +26,8 @@ class _Visit:
     request: Request
     name: str
     conversation: str
-    ours: Outcome = ""
-    base: Outcome = ""
+    ours: Played = ""
+    base: Played = ""
     is_lossy: bool = False
 
 
@@ -58,9 +58,9 @@ class Tour:
         self._bench.deadline -= time.monotonic() - started
         return visit.ours if isinstance(visit.ours, Record) else None
 
-    def fall_short(self, why: str) -> None:
+    def fall_short(self, why: str, needs_time: bool = False) -> None:
         self.is_whole = False
-        self._bench.unprobed(why)
+        self._bench.unprobed(why, needs_time)
 
     def replay(self) -> None:
         """Each difference is audited at once, while the baseline has its prompt cached."""
@@ -71,16 +71,14 @@ class Tour:
             ours, base, ids = visit.ours, visit.base, visit.request.ids
             if isinstance(ours, str) or isinstance(base, str) or base.truncated or not ids:
                 continue
-            if not audit_without_server(ours, base, self._arm.k):
+            if not agrees(ours, base, self._arm.k):
                 audits[visit] = self._bench.audit(ids, ours, base)
         for visit, audit in audits.items():  # last, since measuring the rounding empties the cache
             visit.is_lossy = self._bench.is_lossy(visit.name, audit)
 
-    def _send(self, arm: Arm, visit: _Visit) -> Outcome:
+    def _send(self, arm: Arm, visit: _Visit) -> Played:
         request = visit.request
         outcome = self._bench.play(arm, [request])
-        if isinstance(outcome, str) and arm in self._bench.pool.running:  # it may be a hiccup
-            outcome = self._bench.play(arm, [request])
         if isinstance(outcome, str):
             return outcome
         return replace(
@@ -146,8 +144,8 @@ class Tour:
         }
         if failed := next((visit for visit, case in cases.items() if case.wrong), None):
             which = IMAGES_FAIL if failed.request.chat else which_fail(splits([*cases.values()]))
-            text = f"{which}For {failed.name}, {str(failed.ours).rstrip('.')}."
-            finding = Finding("errors", f"{text} That takes speculation.", fails=True)
+            text = f"For {failed.name}, {str(failed.ours).rstrip('.')}. That takes speculation."
+            finding = Finding("errors", f"{which or ''} {text}".strip(), fails=True, headline=which)
             self._report([finding], lambda visit: visit is failed)
 
     def _report_wrong_replies(self) -> None:

@@ -44,7 +44,9 @@ class Tours:
         lacking = 2 * seconds - self._bench.seconds_left
         if lacking > 0:
             how_far = f" by at least {lacking:,.0f} s" if seconds else ""
-            tour.fall_short(f"The budget didn't cover {tour.covers}. Raise it{how_far}.")
+            tour.fall_short(
+                f"The budget didn't cover {tour.covers}. Raise it{how_far}.", needs_time=True
+            )
         return lacking <= 0
 
     def _slots(self, count: int) -> Tour:
@@ -127,7 +129,8 @@ class Tours:
             if not self._can_read(depth, last):
                 tour.fall_short(
                     f"The probes reached a depth of {last.depth if last else 0:,} of {wanted:,} "
-                    f"tokens. Raise the budget{remedy(', or lower --depth')}."
+                    f"tokens. Raise the budget{remedy(', or lower --depth')}.",
+                    needs_time=True,
                 )
                 break
             ids = self._stresses.padded(start, 0, depth)[:depth]

@@ -133,6 +133,8 @@ class UntilDecided:
         self._position += work.done
 
     def _batch(self, size: int) -> list[Prompt]:
+        if any(arm.remembers for arm in self._arms) and not on_both_builds(self._arms):
+            return self._prompts  # its counts repeat only after the stored run's own history
         if self._group.is_cached or any(arm.remembers for arm in self._arms):
             size = min(size, len(self._prompts))  # so that no prompt comes twice
         return cycle_from(self._prompts, self._position, size)

@@ -165,7 +165,7 @@ class Walk:
             return _OPENINGS, size, self._rank[prompt.id]
         thread_order = (thread not in self._read, -size)  # those under way, then the deepest
         if stop:
-            stage, turn = _WAY_BACK if in_file_order else _TURNS, self._rank.get(_origin(prompt), 0)
+            stage, turn = _WAY_BACK if in_file_order else _TURNS, self._rank.get(prompt.source, 0)
             return stage, *thread_order, _WAY_BACK, -turn, len(stop.written)
         if in_file_order:
             return _TURNS, self._rank[prompt.id]
@@ -210,7 +210,7 @@ class Walk:
 
         def is_useful(prompt: Prompt) -> bool:
             if prompt.variant == "whole":
-                return _origin(prompt) in to_finish
+                return prompt.source in to_finish
             return has_tokens or prompt.variant == "users"
 
         return is_useful
@@ -244,11 +244,6 @@ class Walk:
         )
 
 
-def _origin(prompt: Prompt) -> str:
-    """The id of the turn that a stop was made from."""
-    return prompt.id.rpartition("@")[0]
-
-
 def _thread(prompt: Prompt) -> str:
     """What a server can keep cached for it."""
-    return prompt.conversation or prompt.id.partition("@")[0]
+    return prompt.conversation or prompt.source

@@ -7,7 +7,6 @@ from pytest_specdec.analysis.basis.intervals import Interval
 from pytest_specdec.report.tables.table import estimate
 
 MOST_BARS = 24
-_AT_FAULT = ("lossy", "at fault", "regressed")
 
 
 @dataclass(frozen=True)
@@ -16,14 +15,16 @@ class Bar:
     value: float | None  # above 0 is better
     interval: Interval | None
     word: str  # what it amounts to, so that no colour has to say it
+    fails: bool = False  # whatever its interval shows
+    passes: bool = False
     extrapolated: bool = False
     heading: str = ""  # of this row and those below it
 
     @property
     def tone(self) -> Literal["good", "bad", ""]:
-        if self.word.startswith(_AT_FAULT):
+        if self.fails:
             return "bad"
-        if not self.interval or self.word == "unchanged":
+        if not self.interval or self.passes:
             return ""
         if self.interval[0] > 0:
             return "good"

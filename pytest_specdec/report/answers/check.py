@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from pytest_specdec.analysis.cell.result import CellResult
-from pytest_specdec.analysis.faults.findings import partial_failure
 from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted, fastest, speedups
 from pytest_specdec.records import Asked
 from pytest_specdec.records.kinds import is_ngram
 from pytest_specdec.remedies import remedy
 from pytest_specdec.report.answers.chart import Bar, Chart
 from pytest_specdec.report.answers.costs import memory_words, time_sentences
-from pytest_specdec.report.answers.opening import Opening, Step, brief, cause_in_full
+from pytest_specdec.report.answers.failures import failure_headline
+from pytest_specdec.report.answers.opening import Opening, Step, cause_in_full
 from pytest_specdec.report.answers.output import NO_DRAFTER, NOT_COMPARED, output_words, safety_of
 from pytest_specdec.report.answers.sizes import (
     crossing_depth,
@@ -38,7 +38,7 @@ _WORTH_TRYING = 1.04
 
 def own_opening(baseline: CellResult, cell: CellResult, asked: Asked) -> Opening:
     opening = _without_a_comparison(baseline, cell, asked) or Opening(
-        headline=_headline(cell),
+        headline=_headline(baseline, cell),
         safety=safety_of(cell),
         step=_next_step(baseline, cell, asked),
         chart=_chart(cell),
@@ -56,7 +56,10 @@ def own_opening(baseline: CellResult, cell: CellResult, asked: Asked) -> Opening
 def _findings(baseline: CellResult, cell: CellResult) -> list[str]:
     """Those that fail it come first. What both servers show is told once."""
     kinds = {finding.kind for finding in cell.findings}
-    found = [*cell.findings, *(own for own in baseline.findings if own.kind not in kinds)]
+    found = [
+        *cell.findings,
+        *(own for own in baseline.findings if own.fails or own.kind not in kinds),
+    ]
     return list(dict.fromkeys(map(str, sorted(found, key=lambda finding: not finding.fails))))
 
 
@@ -64,7 +67,7 @@ def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) 
     tune = on_the_same_server("tune", asked, command_to_paste(cell) or command_to_paste(baseline))
     if baseline.is_to_blame(cell):
         return Opening(
-            headline=f"Your server can't be measured: {brief(baseline.reason)}",
+            headline=str(failure_headline([baseline, cell])),
             safety=NOT_COMPARED,
             step=Step("Mend the cause below, and check again.", again(asked)),
             facts=[("Cause", str(baseline.reason))],
@@ -73,15 +76,15 @@ def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) 
         offers = baseline.entry.suggestions or ["This build offers no drafter. Try a newer one."]
         speed = baseline.tok_per_s or 0
         return Opening(
-            headline=f"Your server doesn't speculate. It writes {speed:.1f} tok/s.",
+            headline=failure_headline([baseline, cell])
+            or f"Your server doesn't speculate. It writes {speed:.1f} tok/s.",
             safety=NO_DRAFTER,
             step=Step(f"{offers[0]} Then check again, or let `specdec tune` choose.", tune),
             facts=[("Or", text) for text in offers[1:4]],
         )
     if cell.status == "failed":
         return Opening(
-            headline=partial_failure(cell.faults)
-            or f"Your speculation doesn't run: {brief(cell.reason)}",
+            headline=str(failure_headline([baseline, cell])),
             safety=NOT_COMPARED,
             step=_turned_off("Turn it off until the cause is mended.", baseline),
             facts=cause_in_full(cell.reason),
@@ -91,7 +94,7 @@ def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) 
             "Start the same server without speculation too, and give its address in place of URL."
         )
         return Opening(
-            headline=f"Your server {lone_words(cell)}.",
+            headline=failure_headline([cell]) or f"Your server {lone_words(cell)}.",
             safety=NOT_COMPARED,
             step=Step(text, again(asked, "--baseline-url", "URL") if asked.verb else None),
             facts=[("Missing", f"The {baseline.reason}.")],
@@ -99,23 +102,19 @@ def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) 
     return None
 
 
-def _headline(cell: CellResult) -> str:
-    if cell.lossless == "lossy":
-        words = time_words(cell.advised if cell.advised.n else cell)
-        return f"Speculation changes your output. It {words}."
-    if partly := partial_failure(cell.faults):
-        return partly
-    if any(fault.kind == "stops-drafting" for fault in cell.faults):
-        return f"Your drafter stops working on some requests. In all, it {time_words(cell)}."
-    if cell.faults:
-        return f"Your speculation has a fault. {brief(cell.faults[0].message)}"
+def _headline(baseline: CellResult, cell: CellResult) -> str:
+    if failure := failure_headline([baseline, cell]):
+        return failure
     if not cell.advised.n:
         return (
             "Every reply fell into a loop, so no advice can be given. "
             f"On those, speculation {time_words(cell)}."
         )
     if cell.draft_n == 0:
-        return f"Speculation drafted nothing in {counted(cell.n, 'request')}, so it saves no time."
+        nothing = f"drafted nothing in {counted(cell.n, 'request')}"
+        if cell.pays == "fail":
+            return f"Speculation {time_words(cell.advised)}, and {nothing}."
+        return f"Speculation {nothing}, so it saves no time."
     verdict = {
         "pass": "Speculation helps",
         "fail": "Speculation hurts",
@@ -156,7 +155,7 @@ def _next_step(baseline: CellResult, cell: CellResult, asked: Asked) -> Step:
     tune = on_the_same_server("tune", asked, command)
     if cell.lossless == "lossy":
         return _turned_off("Turn speculation off, or try another build.", baseline)
-    if cell.faults:
+    if cell.faults or baseline.faults:
         recheck = on_the_same_server("check", asked, command)
         return Step("Mend it as the first finding below says, and check again.", recheck)
     cases = cell.losslessness.cases if cell.losslessness else []

@@ -1,9 +1,12 @@
 """The answer of the health probes."""
 
+from dataclasses import replace
+
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.records import Asked
-from pytest_specdec.report.answers.opening import Fact, Opening, Safety, Step, brief
+from pytest_specdec.report.answers.failures import failure_headline
+from pytest_specdec.report.answers.opening import Fact, Opening, Safety, Step
 from pytest_specdec.report.answers.output import NOT_COMPARED, safety_of
 from pytest_specdec.report.tables.study import status_word
 from pytest_specdec.report.words.advice import command_to_paste
@@ -13,7 +16,7 @@ from pytest_specdec.report.words.commands import (
     in_the_folder,
     on_the_same_server,
 )
-from pytest_specdec.report.words.sentences import SCRIPT, cell_sentence, finding_sentences
+from pytest_specdec.report.words.sentences import cell_sentence, finding_sentences
 
 
 def health_opening(cells: list[CellResult], asked: Asked) -> Opening:
@@ -21,7 +24,7 @@ def health_opening(cells: list[CellResult], asked: Asked) -> Opening:
     facts = [(status_word(c).capitalize(), cell_sentence(c)) for c in cells if c.status != "ok"]
     return Opening(
         job="Health",
-        headline=_headline(probed),
+        headline=failure_headline(cells, names_cell=len(probed) > 1) or _headline(probed),
         safety=_safety(probed),
         step=_next_step(probed, asked),
         facts=[*facts, *map(_verdict, probed), *_covered(probed), *_skipped(probed)],
@@ -30,9 +33,6 @@ def health_opening(cells: list[CellResult], asked: Asked) -> Opening:
 
 
 def _headline(probed: list[CellResult]) -> str:
-    if faulty := [cell for cell in probed if cell.faults]:
-        share = f" in {len(faulty)} of {len(probed)} cells" if len(probed) > 1 else ""
-        return f"Speculation has a fault of state{share}. {brief(faulty[0].faults[0].message)}"
     if any(cell.health.verdict == "unproven" for cell in probed):
         return "Unproven: not every probe ran that this server needs."
     if any(finding.kind == "cache-lost" for cell in probed for finding in cell.findings):
@@ -45,7 +45,7 @@ def _safety(probed: list[CellResult]) -> Safety:
         return NOT_COMPARED
     if any(fault.kind == "history" for cell in probed for fault in cell.faults):
         return Safety("unsafe", "The output is not safe: it can depend on earlier requests.")
-    replies = safety_of(*probed)
+    replies = safety_of(*map(_with_probed_scope, probed))
     if replies.verdict == "safe" and _skipped(probed):
         return Safety("unknown", "No probe that ran changed the output, but one that didn't might.")
     return replies
@@ -54,18 +54,17 @@ def _safety(probed: list[CellResult]) -> Safety:
 def _next_step(probed: list[CellResult], asked: Asked) -> Step:
     if faults := [fault for cell in probed for fault in cell.faults]:
         text = "Try another drafter or build, and send share.md with a bug report."
-        if script := SCRIPT.search(" ".join(fault.message for fault in faults)):
-            return Step(
-                f"{text} Attach this script, which shows it.", in_the_folder(asked, script[0])
-            )
+        if script := next((fault.script for fault in faults if fault.script), None):
+            command = in_the_folder(asked, f"sh {script}")
+            return Step(f"{text} Attach this script, which shows it.", command)
         return Step(text, again(asked))
     if not probed:
         return Step("Mend what is said below, and probe again.", again(asked))
     check = on_the_same_server("check", asked, command_to_paste(probed[0]))
     if not any(cell.entry.coverage for cell in probed):
         return Step("No probe could run, for the reason below. A check needs none.", check)
-    if gaps := [text for _, text in _skipped(probed)]:
-        if any("budget" in text for text in gaps):
+    if _skipped(probed):
+        if any(finding.needs_time for cell in probed for finding in cell.findings):
             return Step("Give the probes more time.", for_longer(asked))
         return Step("Do as is said below of what was skipped, and probe again.", again(asked))
     if any(cell.findings for cell in probed):
@@ -96,3 +95,11 @@ def _skipped(probed: list[CellResult]) -> list[Fact]:
         for finding in cell.findings
         if finding.kind == "unprobed"
     ]
+
+
+def _with_probed_scope(cell: CellResult) -> CellResult:
+    """The probes try what an ordinary run leaves out, and name what they skip."""
+    depth = cell.entry.coverage.depth if cell.entry.coverage else 0
+    users = 2 if cell.entry.coverage else 1  # one of the stresses is a second request
+    scope = replace(cell.scope, depth=max(depth, cell.scope.depth), users=users, untried=[])
+    return replace(cell, scope=scope)

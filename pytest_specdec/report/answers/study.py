@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.report.answers.chart import MOST_BARS, Bar, Chart
+from pytest_specdec.report.answers.failures import failure_headline
 from pytest_specdec.report.answers.opening import Opening, Safety, Step
 from pytest_specdec.report.answers.output import output_words, safety_of
 from pytest_specdec.report.tables.study import ALL, dagger, status_word
@@ -31,7 +32,15 @@ def time_saved_chart(cells: list[CellResult]) -> Chart | None:
             word = "lossy" if cell.lossless == "lossy" else "at fault"
         domains = cell.advised_by_domain
         has_room = not cell.is_at_fault and 1 < len(domains) <= _DOMAIN_BARS / len(drafters)
-        return [Bar(label, own.time_saved, own.time_saved_ci, word)] + [
+        return [
+            Bar(
+                label,
+                own.time_saved,
+                own.time_saved_ci,
+                word,
+                fails=cell.status == "ok" and cell.is_at_fault,
+            )
+        ] + [
             Bar(f"… on {name}", part.time_saved, part.time_saved_ci, pays_word(part))
             for name, part in domains.items()
             if has_room
@@ -88,7 +97,7 @@ def study_opening(summary: Summary, cells: list[CellResult]) -> Opening:
     studied = [c for c in summary.cells if not c.entry.gate and c.entry.campaign != "health"]
     return Opening(
         job="Study",
-        headline=text,
+        headline=" ".join(filter(None, [failure_headline(cells, names_cell=True), text])),
         safety=_safety(ran),
         step=Step(change, command_to_paste(chosen) if chosen else None),
         chart=time_saved_chart(cells),
@@ -101,9 +110,10 @@ def workload_opening(cells: list[CellResult]) -> Opening:
     drafters = [cell for cell in cells if not cell.is_baseline]
     ran = [cell for cell in drafters if cell.status == "ok"]
     paying = sum(cell.pays == "pass" for cell in ran)
+    text = f"Speculation clearly pays in {paying} of {len(drafters)} workload cells."
     return Opening(
         job="Workloads",
-        headline=f"Speculation clearly pays in {paying} of {len(drafters)} workload cells.",
+        headline=" ".join(filter(None, [failure_headline(cells, names_cell=True), text])),
         safety=_safety(ran),
         chart=time_saved_chart(cells),
         findings=finding_sentences(cells),
@@ -113,7 +123,7 @@ def workload_opening(cells: list[CellResult]) -> Opening:
 def _safety(ran: list[CellResult]) -> Safety:
     """Names the drafters that are to blame, where not all are."""
     safety = safety_of(*ran)
-    blamed = [cell.id for cell in ran if safety_of(cell) == safety]
+    blamed = [cell.id for cell in ran if safety_of(cell) == safety] or [cell.id for cell in ran]
     if safety.verdict == "safe" or len(blamed) == len(ran):
         return safety
     names = f"{blamed[0]} and {len(blamed) - 1} more" if blamed[1:] else blamed[0]

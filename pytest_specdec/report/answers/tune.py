@@ -2,8 +2,10 @@
 
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.choice.decision import WORTH_A_CHANGE, Decision
+from pytest_specdec.analysis.outcomes import ranked
 from pytest_specdec.records import Asked
 from pytest_specdec.remedies import remedy
+from pytest_specdec.report.answers.failures import failure_headline
 from pytest_specdec.report.answers.opening import Fact, Opening, Step, brief
 from pytest_specdec.report.answers.output import NO_DRAFTER, NOT_COMPARED, output_words, safety_of
 from pytest_specdec.report.answers.sizes import sizes_sentence
@@ -28,13 +30,18 @@ def tune_opening(decision: Decision, asked: Asked) -> Opening:
     cells = list({c.id: c for c in finalists if c and not c.is_baseline}.values())
     return Opening(
         job="Tuning",
-        headline=_headline(decision),
+        headline=" ".join(filter(None, [_failure(decision), _headline(decision)])),
         safety=NO_DRAFTER if choice.is_baseline else safety_of(choice),
         step=_next_step(decision, asked),
         chart=time_saved_chart(cells),
         facts=_facts(decision, cells),
-        findings=finding_sentences([baseline, *cells]),
+        findings=finding_sentences([baseline, *cells, *decision.broken]),
     )
+
+
+def _failure(decision: Decision) -> str | None:
+    cells = decision.judged
+    return failure_headline(cells, names_cell=not ranked(cells)[0][1].entry.as_typed)
 
 
 def _name(cell: CellResult) -> str:

@@ -5,6 +5,7 @@ from pytest_specdec.analysis.speed.thresholds import against
 from pytest_specdec.records import Asked
 from pytest_specdec.report.answers.chart import Bar, Chart
 from pytest_specdec.report.answers.costs import memory_words, time_sentences
+from pytest_specdec.report.answers.failures import failure_headline
 from pytest_specdec.report.answers.opening import Fact, Opening, Safety, Step, brief
 from pytest_specdec.report.answers.output import NOT_COMPARED, output_words, safety_of
 from pytest_specdec.report.answers.sizes import SPEED_WORDS, limit_sentences, size_charts
@@ -34,10 +35,12 @@ def versus_opening(both: TwoCommands, asked: Asked) -> Opening:
             findings=findings,
         )
     outcome = against(figures.time_saved_ci, 0)
+    failure = failure_headline([first, second], names_cell=bool(first.faults or second.faults))
+    speed = f"{_LEADS[outcome]} {time_words(figures)}."
     whole = Bar("all traffic", figures.time_saved, figures.time_saved_ci, SPEED_WORDS[outcome])
     return Opening(
         job="Comparison",
-        headline=" ".join([f"{_LEADS[outcome]} {time_words(figures)}.", *limit_sentences(second)]),
+        headline=" ".join(filter(None, [failure, speed, *limit_sentences(second)])),
         safety=_safety(both),
         step=_next_step(both, asked),
         chart=Chart(title="The second's time", bars=[whole]),

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
 from pytest_specdec.analysis.summary import GateResult, Summary
+from pytest_specdec.report.answers.gate import gate_headline
 from pytest_specdec.report.tables.formats import as_markdown, markdown_list, markdown_text
 from pytest_specdec.report.tables.study import overview
 from pytest_specdec.report.tables.table import estimate
@@ -48,6 +50,7 @@ def comment(gate: GateResult | None, others: list[CellResult]) -> str:
         lines += [cell_sentence(cell) for cell in others if not cell.is_baseline]
         tables.append(overview("", others))
     title = headline(gate) if gate else others[0].entry.suite
+    lines = [gate_headline(gate), *lines] if gate else lines
     parts = [
         f"{_MARKER}\n### Speculative decoding: {markdown_text(title)}",
         markdown_list(dict.fromkeys(lines)),
@@ -79,8 +82,14 @@ def tell_github(summary: Summary, cells: list[CellResult], gated: bool) -> list[
     for cell in others:
         alerts += [("error" if f.fails else "warning", f"{cell.id}, {f}") for f in cell.findings]
     if gate:
-        levels = {"regressed": "error", "incomplete": "error", "inconclusive": "warning"}
-        alerts += [(levels[c.verdict], gate_sentence(c)) for c in gate.cells if c.verdict in levels]
+        alerts += [
+            (
+                "error" if gate_outcome(own).exit_status(strict=False) else "warning",
+                gate_sentence(own),
+            )
+            for own in gate.cells
+            if gate_outcome(own) is not Outcome.ANSWERED
+        ]
         alerts += [("warning", drift_sentence(drift)) for drift in gate.drift]
     escapes = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
     lines = [f"::{level} title=specdec::{inert(text).translate(escapes)}" for level, text in alerts]

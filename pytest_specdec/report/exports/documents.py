@@ -52,6 +52,7 @@ def cell_document(cell: CellResult) -> dict[str, Any]:
         "traffic": cell.priced and {key: getattr(cell.priced, key) for key in _OF_TRAFFIC},
         "lossless": cell.lossless,
         "losslessness": lossless,
+        "scope": whole["scope"],
         "health": plain(cell.health) if is_probed else None,
         "thresholds": whole["checks"],
         **whole["telemetry"],
@@ -66,6 +67,7 @@ def summary_document(summary: Summary) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "suite": summary.suite,
+        "outcome": summary.outcome,
         "generated_tokens": summary.generated_tokens,
         "tokens_saved": summary.tokens_saved,
         "warnings": warnings_for(summary.cells),
@@ -80,6 +82,7 @@ def gate_document(gate: GateResult) -> dict[str, Any]:
         "format": FORMAT,
         "old": gate.old.build if gate.old else None,
         "new": gate.new.build if gate.new else None,
+        "outcome": gate.outcome,
         "stored": gate.stored,
         "tolerance": gate.tolerance,
         "changed_defaults": {

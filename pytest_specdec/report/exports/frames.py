@@ -14,6 +14,7 @@ from pytest_specdec.report.exports.documents import cell_document
 
 _NESTED = (
     "losslessness",
+    "scope",
     "health",
     "by_depth",
     "by_users",

@@ -42,4 +42,4 @@ def _coloured(cell: CellResult, record: Record) -> Coloured:
         if kind_named(str(cell.entry.kind)).remembers:
             remark += ", which flatters a drafter that remembers"
     spans = [(author, "".join(text for _, text in own)) for author, own in tokens]
-    return Coloured(cell.id, record.prompt.removesuffix(f"@{GREEDY}"), remark, spans)
+    return Coloured(cell.id, record.source, remark, spans)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.change.drift import Drift
 from pytest_specdec.analysis.change.gate_rule import PASSES, GateCell
+from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
 from pytest_specdec.analysis.summary import GateResult
 from pytest_specdec.remedies import remedy
 from pytest_specdec.report.tables.table import Estimate, Table, estimate, table
@@ -30,7 +31,7 @@ def headline(gate: GateResult) -> str:
         config.build if config else "a build that didn't run" for config in (gate.old, gate.new)
     )
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in order if counts[verdict])
-    if lossy := sum(cell.lossy_on_both for cell in gate.cells):
+    if lossy := sum(cell.lossy_on_both and not cell.doubt for cell in gate.cells):
         tally += f"; {lossy} lossy on both builds"
     old = f"stored {old}" if gate.stored else old
     return f"{old} -> {new}: {tally} (tolerance {100 * gate.tolerance:g}%)"
@@ -38,7 +39,7 @@ def headline(gate: GateResult) -> str:
 
 def gate_sentence(cell: GateCell) -> str:
     cause = f" ({cell.cause}: {CAUSES[cell.cause]})" if cell.cause else ""
-    lossy = ", and lossy on both builds" if cell.lossy_on_both else ""
+    lossy = ", and lossy on both builds" if cell.lossy_on_both and not cell.doubt else ""
     parts = [f"{cell.id}: {cell.verdict}{cause}{lossy}.", *_changes(cell), *cell.notes]
     if cell.verdict in PASSES:
         parts.append(sentence(cell.evidence))
@@ -48,11 +49,9 @@ def gate_sentence(cell: GateCell) -> str:
         and cell.change_ci[1] - cell.change_ci[0] > 1
     ):
         parts.append("That is too wide to say how many more prompts it would take.")
-    elif cell.verdict == "inconclusive" and cell.more_prompts:
+    elif gate_outcome(cell) is Outcome.UNDECIDED and cell.more_prompts:
         parts.append(f"It would take about {cell.more_prompts} more prompts.")
-    elif cell.verdict == "inconclusive" and cell.launches == 1:
-        parts.append("One launch gives no interval.")
-    parts += [f"Finding, {found}" for found in cell.findings if found.message not in cell.notes]
+    parts += [f"Finding, {found}" for found in cell.findings if found.kind != "incomplete"]
     return " ".join(parts)
 
 
@@ -121,7 +120,7 @@ def gate_notes(gate: GateResult) -> list[str]:
         notes.append(
             "The two builds shared one core, so speeds are those of one thread, by CPU time."
         )
-    if any(cell.verdict == "inconclusive" and cell.launches for cell in gate.cells):
+    if any(gate_outcome(cell) is Outcome.UNDECIDED and cell.launches for cell in gate.cells):
         notes.append(
             f"For more prompts, raise {remedy('--budget', 'the budget')}, and then [gate] launches."
         )

@@ -13,7 +13,7 @@ def warnings_for(cells: list[CellResult]) -> list[str]:
     if busy := _first_ids([cell for cell in ran if cell.telemetry.busy]):
         found.append(
             f"The device was busy with other work during {busy}. Close other programs, and "
-            f"measure again{remedy(' with --fresh')}."
+            "run it again."
         )
     if throttled := _first_ids([cell for cell in ran if cell.telemetry.throttled]):
         found.append(f"The GPU was throttling during {throttled}. Check its cooling and power.")

@@ -1,0 +1,49 @@
+"""What a pass covers, and what the command turns on that it doesn't."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from pytest_specdec.records import Entry, Launch, Run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    tokens: int = 0  # whose output was checked
+    depth: int = 0  # the longest context in which it was; 0 where the server doesn't tell
+    ctx: int | None = None
+    users: int = 1
+    untried: list[str] = field(default_factory=list)
+
+
+def scope_of(entry: Entry, run: Run) -> Scope:
+    """Of the replies whose output was checked."""
+    checked = {(own.block, own.prompt): own.checked for own in run.audits if not own.error}
+    records = [
+        (record, tokens)
+        for record in run.records
+        if (tokens := checked.get((record.block, record.prompt)))
+    ]
+    launch = run.launches[-1] if run.launches else Launch()
+    users = max((record.users for record, _ in records), default=1)
+    untried = [f"{launch.slots} users at once"] if (launch.slots or 1) > users else []
+    if not any(record.media for record in run.records):
+        untried += [{"vision": "images"}.get(name, name) for name in launch.media]
+    untried += ["sleep"] if launch.sleeps_after_s else []
+    return Scope(
+        tokens=sum(tokens for _, tokens in records),
+        depth=max((record.depth + tokens for record, tokens in records if record.depth), default=0),
+        ctx=launch.ctx,
+        users=users,
+        untried=[*untried, *entry.turns_on],
+    )
+
+
+def narrowest(scopes: Sequence[Scope]) -> Scope:
+    """What holds for all of them."""
+    shallowest = min(scopes, key=lambda scope: scope.depth)
+    return replace(
+        shallowest,
+        tokens=sum(scope.tokens for scope in scopes),
+        users=min(scope.users for scope in scopes),
+        untried=list(dict.fromkeys(name for scope in scopes for name in scope.untried)),
+    )
