@@ -131,6 +131,7 @@ def test_the_recorder_goes_on_with_a_log_that_has_no_last_line_end(tmp_path):
     with closing(traffic_log.open_log(log, print)) as file:
         row = traffic_log.Row(file, request % 2, CHAT, 0)
         row.see(b'{"usage": {"completion_tokens": 7}}')
+        row.end()
     assert len(read_prompt_file(log).prompts) == 2
     assert b'"reply_tokens":7' in log.read_bytes()
 

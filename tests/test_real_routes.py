@@ -1,5 +1,7 @@
 """Agents' routes on a real server: recorded, and replayed with the tokens that it really reads."""
 
+import json
+
 import httpx
 import pytest
 
@@ -45,6 +47,10 @@ def test_each_route_is_recorded_and_replayed(tiny, server):
         ]
     assert [len(ids) for ids in ours[1::2]] == read
     assert [prompt.reply_tokens for prompt in prompts] == [12] * 6
+    rows = map(json.loads, (tiny.folder / "traffic.jsonl").read_text().splitlines())
+    timed = [row["recorded"]["timings"] for row in rows if "timings" in row["recorded"]]
+    assert {timings["predicted_n"] for timings in timed} == {12}
+    assert timed[-1]["prompt_n"] + timed[-1]["cache_n"] in map(len, ours)
 
     status, output = tiny.check(
         "--prompts", "traffic.jsonl", "--budget", "5s", "--", program, *PLAIN, *DRAFTER

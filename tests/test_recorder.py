@@ -23,8 +23,8 @@ HELLO = [{"role": "user", "content": "Héllo"}]
 
 
 @contextmanager
-def recording(upstream, out):
-    """Gives its URL, and kills it at the end."""
+def recording(upstream, out, said=None):
+    """Gives its URL, and kills it at the end. `said` gets the lines that it printed."""
     port = free_port()
     words = ["record", "--upstream", upstream, "--port", str(port), "--out", out]
     with subprocess.Popen(
@@ -35,6 +35,8 @@ def recording(upstream, out):
             yield f"http://127.0.0.1:{port}"
         finally:
             process.kill()
+            if said is not None:
+                said += process.stderr.read().decode().splitlines()
 
 
 @pytest.fixture

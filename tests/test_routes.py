@@ -75,11 +75,12 @@ def test_what_cannot_be_recorded_is_said_once(tmp_path, path, body, status, word
         'data: {"usage": {"output_tokens": 0}}\n\ndata: {"usage": {"output_tokens": 37}}\n\n',
     ],
 )
-def test_a_replys_length_is_on_disk_before_the_client_has_its_end(tmp_path, reply):
+def test_a_replys_length_is_kept_and_its_text_is_not(tmp_path, reply):
     with open_log(tmp_path / "log", print) as file:
         first, _ = Row(file, CHAT_BODY, "", 5), Row(file, CHAT_BODY, "", 6)
         for start in range(0, len(reply), 7):
             first.see(reply[start : start + 7].encode())
+        first.end()
     finished, running = read_prompt_file(tmp_path / "log").prompts
     assert finished.reply_tokens == 37
     assert finished.span == (5, pytest.approx(time.time(), abs=60))

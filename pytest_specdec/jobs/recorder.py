@@ -1,18 +1,20 @@
 """A pass-through on loopback that writes each request for a reply to a prompt file."""
 
+import asyncio
 import os
 import re
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
 import httpx
 import uvicorn
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from pytest_specdec.errors import SpecdecError
@@ -26,6 +28,9 @@ _NOT_PASSED_ON = {*_HOP_BY_HOP, b"accept-encoding"}  # a compressed reply would 
 _GENERATES_NOTHING = re.compile(
     r"/((de)?tokenize|\w+_tokens|apply-template|embeddings?|rerank\w*)$"
 )
+# No stranger's DNS can answer for these: addresses, and names that are reserved for local use.
+_OWN_HOST = re.compile(r"([\d.]+|\[[\da-f:]+\]|([\w-]+\.)*localhost|[\w.-]+\.internal)(:\d+)?")
+_PAGE_ORIGIN = re.compile(r"(https?|file)://.*|null")  # an editor's or an app's has its own scheme
 
 
 class Recorder:
@@ -41,11 +46,27 @@ class Recorder:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self._passed_on(Request(scope, receive))
-        await response(scope, receive, send)
+        request, arrived = Request(scope, receive), time.time()
+        if _is_from_another_origin(request.headers):
+            problem = "a request that a web page may have sent was refused. Use 127.0.0.1 as host."
+            self._say_once(f"specdec: {problem}")
+            await _error(problem, "permission_error", 403)(scope, receive, send)
+            return
+        try:
+            body = await request.body()
+        except ClientDisconnect:
+            return
+        relay = asyncio.create_task(self._pass_on(request, body, arrived, send))
+        # After the body, all that can come is the hang-up, which closes the server's connection.
+        hang_up = asyncio.ensure_future(receive())
+        hang_up.add_done_callback(lambda _: relay.cancel())
+        try:
+            with suppress(asyncio.CancelledError):
+                await relay
+        finally:
+            hang_up.cancel()
 
-    async def _passed_on(self, request: Request) -> Response:
-        arrived, body = time.time(), await request.body()
+    async def _pass_on(self, request: Request, body: bytes, arrived: float, send: Send) -> None:
         query = request.scope["query_string"].decode("latin-1")
         # Anthropic's clients add /v1 to the URL that they are given, and OpenAI's don't.
         path = re.sub("^/v1/v1/", "/v1/", request.scope["raw_path"].decode("latin-1"))
@@ -58,29 +79,40 @@ class Recorder:
         except httpx.HTTPError as error:
             problem = f"{self._upstream} doesn't answer ({error!r}). Start it, or mend --upstream."
             self._say(f"specdec: {problem}")
-            return JSONResponse({"error": {"message": problem, "type": "upstream_error"}}, 502)
+            await _error(problem, "upstream_error", 502)(request.scope, request.receive, send)
+            return
+        except asyncio.CancelledError:
+            if request.method == "POST" and route_of(path.rstrip("/")) is not None:
+                self.missed += 1
+                self._say("A request was not recorded: its client hung up before any reply.")
+            raise
         # Before the client sees any of the reply, so that a kill loses no finished request.
         is_post = request.method == "POST"
         row = self._keep(path.rstrip("/"), body, answer.status_code, arrived) if is_post else None
-        response = StreamingResponse(_parts(answer, row), answer.status_code)
-        response.raw_headers = [
-            (k.lower(), v) for k, v in answer.headers.raw if k.lower() not in _HOP_BY_HOP
-        ]
-        return response
+        number = self.count
+        try:
+            await _relay(answer, row, send)
+        finally:
+            if row:
+                told = row.reply.summary() if row.is_finished else "cut short"
+                self._say(f"Request {number}: {told}.")
+            await asyncio.shield(answer.aclose())
 
     def _keep(self, path: str, body: bytes, status: int, arrived: float) -> Row | None:
         if _GENERATES_NOTHING.search(path):
             return None
         try:
             row = Row(self._file, body, _route(path, status), arrived)
-        except (ValueError, AttributeError, RecursionError, OSError) as error:
-            self._miss(f"specdec: a request to {path} was passed on and not recorded: {error}.")
+        except (ValueError, TypeError, AttributeError, RecursionError, OSError) as error:
+            self.missed += 1
+            self._say_once(f"specdec: a request to {path} was passed on and not recorded: {error}.")
             return None
+        if names := ", ".join(f"{name!r:.40}" for name in sorted(row.left_out)):
+            self._say_once(f"specdec: these fields are passed on and not recorded: {names}.")
         self.count += 1
         return row
 
-    def _miss(self, message: str) -> None:
-        self.missed += 1
+    def _say_once(self, message: str) -> None:
         if message not in self._said:  # an editor asks for a completion at each key
             self._said.add(message)
             self._say(message)
@@ -97,16 +129,34 @@ def _route(path: str, status: int) -> str:
     return route
 
 
-async def _parts(answer: httpx.Response, row: Row | None) -> AsyncIterator[bytes]:
-    try:
-        async for part in answer.aiter_raw():
-            if row:
-                row.see(part)
-            yield part
-    finally:
+def _is_from_another_origin(headers: Headers) -> bool:
+    """A page whose name was rebound to loopback has its own origin, but not our host."""
+    host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
+    if not _OWN_HOST.fullmatch(host):
+        return True
+    if origin:
+        return origin != f"http://{host}" and bool(_PAGE_ORIGIN.fullmatch(origin))
+    return headers.get("sec-fetch-site") in ("cross-site", "same-site")  # a link, or an image
+
+
+def _error(problem: str, kind: str, status: int) -> JSONResponse:
+    return JSONResponse({"error": {"message": problem, "type": kind}}, status)
+
+
+async def _relay(answer: httpx.Response, row: Row | None, send: Send) -> None:
+    headers = [(k.lower(), v) for k, v in answer.headers.raw if k.lower() not in _HOP_BY_HOP]
+    await send({"type": "http.response.start", "status": answer.status_code, "headers": headers})
+    length, last = answer.headers.get("content-length"), b""
+    async for part in answer.aiter_raw():
         if row:
-            row.end()
-        await answer.aclose()  # a client that hangs up stops the generation
+            row.see(part)
+        if length == str(answer.num_bytes_downloaded):  # the row is filled in first
+            last = part
+        else:
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+    if row:
+        row.end()
+    await send({"type": "http.response.body", "body": last})
 
 
 def record_traffic(upstream: str, port: int, out: Path, say: Callable[[str], None]) -> None:

@@ -8,18 +8,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 from pytest_specdec.errors import SpecdecError
+from pytest_specdec.jobs.known_fields import known_part
+from pytest_specdec.jobs.passing_reply import PassingReply
 from pytest_specdec.prompts.files import MAX_FILE_BYTES, form_of
-from pytest_specdec.prompts.recorded import COLUMN, Recorded, reply_tokens_in
+from pytest_specdec.prompts.recorded import COLUMN, Recorded
 from pytest_specdec.prompts.routes import COMPLETIONS
-from pytest_specdec.prompts.rows import ID_KEYS, column_name, prompt_of
+from pytest_specdec.prompts.rows import prompt_of
 
-_PRIVATE = {"api_key", "authorization", "user", "metadata", "headers", "extra_headers"}
-_PRIVATE |= {"safety_identifier", "client_metadata"}
-# A server ignores these, and a reader would take them for the row's name or its text.
-_MISREAD = (*ID_KEYS, COLUMN, "prompts", "turns")
-_COLUMN_BYTES = 112  # padded to this, so that it can be written again in place
+_COLUMN_BYTES = 640  # padded to this, so that it can be written again in place
 _ROW_END = b"}\n"
 
 
@@ -27,31 +26,41 @@ class Row:
     """A request in the log. Raises ValueError for one that couldn't be read back."""
 
     def __init__(self, file: FileIO, body: bytes, route: str, arrived: float) -> None:
-        self._file, self._unread = file, bytearray()
-        self._recorded = Recorded(route=route, arrived=round(arrived, 3))
-        self._written = self._column()
-        line = _opening(body, route) + self._written + _ROW_END
+        self._file, self.reply = file, PassingReply()
+        self._request = Recorded(route=route, arrived=round(arrived, 3))
+        self._written = _column(self._request)
+        request, self.left_out = known_part(json.loads(body))
+        line = _opening(request, route) + self._written + _ROW_END
         prompt_of(json.loads(line), "request", "log")
         _append(file, line)
         self._offset = file.tell() - len(self._written + _ROW_END)
 
+    @property
+    def is_finished(self) -> bool:
+        return self.reply.has_ended and not self.reply.has_failed
+
     def see(self, part: bytes) -> None:
-        """A part of the reply, before the client gets it. Only the length is kept."""
-        self._unread += part
-        if self._unread.lstrip().startswith(b"{"):
-            documents = [self._unread]
-        else:
-            *lines, self._unread = self._unread.split(b"\n")
-            documents = [line.removeprefix(b"data:") for line in lines if line.startswith(b"data:")]
-        for document in documents:
-            with suppress(ValueError, RecursionError):  # not whole yet, or the [DONE] of a stream
-                if (count := reply_tokens_in(json.loads(document))) is not None:
-                    self._recorded.reply_tokens = count
-                    self.end()
+        """A part of the reply, before the client gets it."""
+        self.reply.see(part)
+        self._fill_in()
 
     def end(self) -> None:
-        self._recorded.ended = round(time.time(), 3)
-        column = self._column()
+        """The server has sent all of the reply."""
+        self.reply.end()
+        self._fill_in()
+
+    def _fill_in(self) -> None:
+        if not self.is_finished:
+            return
+        ended, timings = round(time.time(), 3), self.reply.timings
+        known = self._request.model_copy(update={"ended": ended, "reply_tokens": self.reply.tokens})
+        counts = {name: value for name, value in timings.items() if isinstance(value, int)}
+        # A fork may tell more than there is room for.
+        columns = (
+            _column(known.model_copy(update={"timings": kept or None}))
+            for kept in (timings, counts, None)
+        )
+        column = next(column for column in columns if len(column) == _COLUMN_BYTES)
         with suppress(OSError, ValueError):  # a full disk or Ctrl-C must not cut the reply short
             # Somebody may have emptied or edited the file meanwhile.
             self._file.seek(self._offset)
@@ -60,14 +69,15 @@ class Row:
                 self._file.write(column)
                 self._written = column
 
-    def _column(self) -> bytes:
-        return self._recorded.model_dump_json(exclude_defaults=True).encode().ljust(_COLUMN_BYTES)
+
+def _column(recorded: Recorded) -> bytes:
+    return recorded.model_dump_json(exclude_defaults=True).encode().ljust(_COLUMN_BYTES)
 
 
-def _opening(body: bytes, route: str) -> bytes:
+def _opening(request: dict[str, Any], route: str) -> bytes:
     """The row, up to the value of its last column."""
-    dropped = {*_PRIVATE, *_MISREAD} | (set() if route == COMPLETIONS else {"prompt"})
-    kept = {k: v for k, v in json.loads(body).items() if column_name(k) not in dropped}
+    # On other routes a server ignores `prompt`, and a reader would take it for the text.
+    kept = {k: v for k, v in request.items() if k != "prompt" or route == COMPLETIONS}
     # The model comes first, which is how a log is known under any name.
     row = {"model": str(kept.pop("model", None) or "any")} | kept | {COLUMN: None}
     return json.dumps(row, ensure_ascii=False).encode(errors="replace").removesuffix(b"null}")

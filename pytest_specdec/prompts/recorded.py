@@ -18,6 +18,7 @@ class Recorded(BaseModel):
     arrived: FiniteFloat | None = None
     ended: FiniteFloat | None = None
     reply_tokens: Annotated[int, Field(ge=0)] | None = None
+    timings: dict[str, int | FiniteFloat] | None = None  # the server's own, under its names
 
     @model_validator(mode="after")
     def _has_a_known_route(self) -> Self:
