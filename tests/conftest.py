@@ -1,10 +1,12 @@
 import os
 from contextlib import nullcontext
 
+import psutil
 import pytest
 from hypothesis import settings
 
 from pytest_specdec.engines.llamacpp.locate import find_build
+from pytest_specdec.machine import running_servers
 from tests.support.lab import Lab
 from tests.support.real import NEWEST, RECENT
 from tests.support.sites import write_site
@@ -35,6 +37,14 @@ def own_environment(request, tmp_path_factory, monkeypatch):
         monkeypatch.setattr(
             "pytest_specdec.machine.device.Device.reserved", lambda *_: nullcontext()
         )
+
+
+@pytest.fixture(autouse=True)
+def own_processes(monkeypatch):
+    """No server of another test counts as the user's, nor does one that you are running."""
+    monkeypatch.setenv(running_servers.OUR_MARK, "1")
+    monkeypatch.setattr(running_servers, "_every_process", lambda: psutil.Process().children(True))
+    monkeypatch.setattr(running_servers, "_in_a_virtual_machine", lambda: iter(()))
 
 
 @pytest.fixture

@@ -94,7 +94,6 @@ def test_a_scripts_server_runs_in_its_folder_and_a_change_names_the_script(lab):
         ("./systemctl --user start llama", ".service file"),
         ("./ssh far llama-server", "on that machine"),
         ("./tmux new -d llama-server", "its command"),
-        ("./pkill -f llama-server", "ends other processes"),
         ("./s -m small.gguf &\n./s -m big.gguf", "several servers"),
         ("./vllm serve model", "starts vllm"),
     ],

@@ -15,6 +15,12 @@ from pathlib import Path
 import psutil
 
 from pytest_specdec.errors import NoMemoryError, ServerError
+from pytest_specdec.machine.running_servers import (
+    OUR_MARK,
+    only_serves,
+    refuse_beside_a_server,
+    users_server,
+)
 from pytest_specdec.shell import WINDOWS, find_program
 
 PORT = "{port}"
@@ -53,11 +59,15 @@ class ServerProcess:
         An `observed` command is run only to see what it starts, and is given no --port.
         """
         self.port, command = free_port(), list(map(str, command))
+        env = {**(os.environ if env is None else env), OUR_MARK: "1"}
+        place = Path.cwd() / (folder or ""), env.get("PATH")
+        refuse_beside_a_server(command, *place)
+        self._is_unknown = not all(only_serves(own, *place) for own in (command, stop) if own)
 
         def filled(word: str) -> str:
             return word.replace(PORT, str(self.port))
 
-        wraps = any(PORT in word for word in (*command, *(env or {}).values()))
+        wraps = any(PORT in word for word in (*command, *env.values()))
         address = [] if wraps or observed else ["--port", PORT]
         self.command = list(map(filled, [*command, *address]))
         grace = _GRACE_S if wraps else 0
@@ -67,15 +77,14 @@ class ServerProcess:
         settings["port"] = self.port if wraps else None
         program, *arguments = self.command
         if WINDOWS:  # which by itself finds no .bat by its bare name, or by a path with /
-            search = (env or {}).get("PATH")
-            program = find_program(program, Path.cwd() / (folder or ""), search) or program
+            program = find_program(program, *place) or program
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed by stop)
         self._watchdog = subprocess.Popen(
             [sys.executable, "-I", "-S", _WATCHDOG, json.dumps(settings), program, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=env and {name: filled(value) for name, value in env.items()},
+            env={name: filled(value) for name, value in env.items()},
             cwd=folder,
             start_new_session=True,
             creationflags=_OWN_GROUP,
@@ -145,7 +154,9 @@ class ServerProcess:
         """Returns the log, once the server's memory is free again."""
         # Only on Linux can the watchdog wait for a wrapper's children.
         dying = self.family() if self.pid and sys.platform != "linux" else []
-        self._watchdog.communicate()
+        # A script's own clean-up could end a server that was started meanwhile.
+        is_at_risk = self._is_unknown and self._watchdog.poll() is None and users_server()
+        self._watchdog.communicate(b"!" if is_at_risk else None)
         with suppress(psutil.Error):
             psutil.wait_procs(dying, _GRACE_S)
         with self._log:

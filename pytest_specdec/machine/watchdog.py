@@ -3,7 +3,7 @@
 Usage: python -I -S watchdog.py SETTINGS COMMAND...   Prints the server's pid, then its exit status.
 SETTINGS is JSON: `cpus`; `grace`, the seconds that a wrapper gets to clean up; `stop`, a command;
 `linger`, the seconds that what a script put in the background may run on after it; `port`,
-that a wrapper was given.
+that a wrapper was given. A byte on standard input ends it with neither `grace` nor `stop`.
 """
 
 import contextlib
@@ -90,12 +90,13 @@ def main(cpus: list[int], grace: float, stop: list[str], linger: float, port: in
     except OSError as error:
         sys.exit(f"error: {error}")
 
-    parent_left = threading.Event()
+    parent_left, at_once = threading.Event(), threading.Event()
 
     def wait_for_parent() -> None:
-        os.read(0, 1)
+        if os.read(0, 1):
+            at_once.set()
         parent_left.set()
-        if grace:
+        if grace and not at_once.is_set():
             _signal(server, "SIGTERM", "SIGCONT")
             threading.Event().wait(grace)
         _signal(server, "SIGKILL")
@@ -109,7 +110,7 @@ def main(cpus: list[int], grace: float, stop: list[str], linger: float, port: in
     finally:
         _signal(server, "SIGKILL")
         with contextlib.suppress(OSError, subprocess.SubprocessError):
-            if stop:
+            if stop and not at_once.is_set():
                 words = [word.replace("{pid}", str(server.pid)) for word in stop]
                 subprocess.run(words, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
         _kill_orphans()

@@ -5,8 +5,9 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,14 +18,16 @@ from pytest_specdec.cache import cache_dir, digest, file_sha256
 from pytest_specdec.engines.llamacpp import log
 from pytest_specdec.engines.llamacpp.devices import listed_gpus
 from pytest_specdec.engines.llamacpp.help_text import Help
+from pytest_specdec.engines.llamacpp.written_files import Latch, OutOfReachError, writer_of
 from pytest_specdec.errors import BrokenBuildError
 from pytest_specdec.machine.device import Gpu
 from pytest_specdec.machine.process import FIRST_NOTICE_S, NOTICE_EVERY_S, free_port, listens
+from pytest_specdec.machine.running_servers import OUR_MARK, is_script, refuse_beside_a_server
 
 _LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd)[\w.-]*\.(so[\d.]*|dylib|dll)")
 _SERVE_COMMAND = re.compile(r"^\s+serve\s", re.MULTILINE)
 LIBRARY_PATHS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
-_ANSWER_S = 120
+_ANSWER_S, _POLL_S = 120, 0.05
 
 
 def child_environment() -> dict[str, str]:
@@ -93,12 +96,6 @@ class Build:
         return log.system_info(_ask(command, self.variables)[1])
 
 
-def is_script(program: Path) -> bool:
-    with suppress(OSError), program.open("rb") as file:
-        return file.read(2) == b"#!" or program.suffix.lower() in (".sh", ".bat", ".cmd", ".ps1")
-    return False
-
-
 def libraries_in(*folders: Path) -> set[Path]:
     found = (path for folder in folders for path in folder.glob("*"))
     return {path.resolve() for path in found if _LIBRARY.fullmatch(path.name) and path.is_file()}
@@ -113,7 +110,7 @@ def _libraries(program: Path, variables: Mapping[str, str]) -> set[Path]:
         return near
     # A ggml that is installed apart, as Homebrew's and Debian's are, with its backends.
     lister = ["otool", "-L"] if shutil.which("otool") else ["ldd"]
-    linked = _ask([*lister, program], variables)[1] if shutil.which(lister[0]) else ""
+    linked = _output_of([*lister, program], variables)[1] if shutil.which(lister[0]) else ""
     apart = {Path(path).resolve().parent for path in re.findall(r"(/\S*/libggml\S*)", linked)}
     return near | libraries_in(
         *(p / sub for p in apart for sub in (".", "../libexec", "ggml/backends0"))
@@ -121,7 +118,14 @@ def _libraries(program: Path, variables: Mapping[str, str]) -> set[Path]:
 
 
 def _ask(command: Sequence[str | Path], variables: Mapping[str, str]) -> tuple[int, str]:
+    refuse_beside_a_server(list(map(str, command)), Path.cwd(), variables.get("PATH"))
+    return _output_of(command, variables)
+
+
+def _output_of(command: Sequence[str | Path], variables: Mapping[str, str]) -> tuple[int, str]:
     needed = {name: value for name, value in variables.items() if not name.startswith("LLAMA_")}
+    latch = Latch({})
+    held = latch.variables if is_script(Path(command[0])) else {}
     try:
         process = subprocess.Popen(
             command,
@@ -130,13 +134,14 @@ def _ask(command: Sequence[str | Path], variables: Mapping[str, str]) -> tuple[i
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            env=child_environment() | needed,
+            env=child_environment() | needed | held | {OUR_MARK: "1"},
         )
     except OSError as error:
+        latch.close()
         raise BrokenBuildError(f"Can't run {command[0]}: {error}. Give another build.") from error
-    with process:
+    with closing(latch), process:
         try:
-            said = _answer(process, command)
+            said = _answer(process, command, latch)
         finally:
             for member in _family(process):
                 with suppress(psutil.Error):
@@ -144,17 +149,22 @@ def _ask(command: Sequence[str | Path], variables: Mapping[str, str]) -> tuple[i
     return process.returncode, said
 
 
-def _answer(process: "subprocess.Popen[str]", command: Sequence[str | Path]) -> str:
-    for waited in range(1, _ANSWER_S):
+def _answer(process: "subprocess.Popen[str]", command: Sequence[str | Path], latch: Latch) -> str:
+    started, next_notice = time.monotonic(), FIRST_NOTICE_S
+    while (waited := time.monotonic() - started) < _ANSWER_S:
         with suppress(subprocess.TimeoutExpired):
-            return process.communicate(timeout=1)[0]
+            return process.communicate(timeout=_POLL_S)[0]
+        if latch.holds() and (writer := writer_of(_family(process))):
+            raise OutOfReachError.of(writer)
+        latch.release()
         if "--help" in command and any(map(listens, _family(process))):
             raise BrokenBuildError(
                 f"{command[0]} starts a server when it is asked for --help. "
                 "Give the program that it runs."
             )
-        if waited % NOTICE_EVERY_S == FIRST_NOTICE_S:
-            print(f"specdec: waiting for the build to answer ({waited} s)", file=sys.stderr)
+        if waited >= next_notice:
+            next_notice += NOTICE_EVERY_S
+            print(f"specdec: waiting for the build to answer ({waited:.0f} s)", file=sys.stderr)
     raise BrokenBuildError(f"{command[0]} gave no answer in {_ANSWER_S} s. Give another build.")
 
 

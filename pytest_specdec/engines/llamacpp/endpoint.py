@@ -1,6 +1,7 @@
 """A llama-server that we launch."""
 
 import logging
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,6 +18,7 @@ from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.identity import fingerprint
 from pytest_specdec.engines.llamacpp.invocation import Invocation
 from pytest_specdec.engines.llamacpp.state import media_of, sleeps_after, unprobed_features
+from pytest_specdec.engines.llamacpp.written_files import OUTPUTS, on_copies
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.errors import (
     NoMemoryError,
@@ -64,7 +66,7 @@ def launcher_of(
         ),
         description=replace(
             description,
-            environment=shown_variables(invocation.environment, typed),
+            environment=OUTPUTS.out_of_environment(shown_variables(invocation.environment, typed)),
             one_thread=invocation.has_one_thread,
         ),
         remarks=replace(remarks, holds_state=unprobed_features(invocation.given)),
@@ -129,13 +131,16 @@ class Launched(Client):
     def __init__(self, invocation: Invocation, keep_log: Callable[[str], None]) -> None:
         self._invocation, self._keep_log = invocation, keep_log
         given, device, setup = invocation.given, invocation.device, invocation.cell.setup
-        api_key, environment = invocation.secrets.api_key, dict(invocation.environment)
+        api_key = invocation.secrets.api_key
+        environment = OUTPUTS.out_of_environment(invocation.environment)
         may_fit = given.help.first("--fit") and given.number("-ngl") is None
         if device.gpus and may_fit and not given.has("-lv", "-v"):
             environment["LLAMA_ARG_LOG_VERBOSITY"] = "4"  # so that it logs the layers that fit
         cpus = device.cpus if device.pinned else ()
+        self._scratch = tempfile.TemporaryDirectory(prefix="specdec-")
+        command = on_copies(invocation.command, invocation.folder, Path(self._scratch.name))
         self._process = ServerProcess(
-            invocation.command, cpus, environment, folder=invocation.folder, stop=invocation.stop
+            command, cpus, environment, folder=invocation.folder, stop=invocation.stop
         )
         self._in_container: list[psutil.Process] = []
         self._listening_since: float | None = None
@@ -244,6 +249,7 @@ class Launched(Client):
             with suppress(psutil.Error):
                 process.resume()
         said = self._invocation.secrets.scrubbed(self._process.stop())
+        self._scratch.cleanup()
         self._keep_log(f"$ {self._shown}\n{said}")
         return said
 

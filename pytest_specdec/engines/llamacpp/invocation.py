@@ -13,6 +13,7 @@ from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.build import Build
 from pytest_specdec.engines.llamacpp.drafting import draft_limit
 from pytest_specdec.engines.llamacpp.memory import memory_needed
+from pytest_specdec.engines.llamacpp.written_files import OUTPUTS
 from pytest_specdec.keys import Secrets, hidden
 from pytest_specdec.machine import nvidia
 from pytest_specdec.machine.device import Device, ListsGpus, Memory
@@ -62,7 +63,7 @@ class Invocation:
 
     @property
     def shown(self) -> list[str]:
-        return [short_path(word) for word in hidden(self.command)]
+        return [short_path(word) for word in hidden(OUTPUTS.out_of_command(self.command))]
 
     @property
     def k_limit(self) -> int | None:

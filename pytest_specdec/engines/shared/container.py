@@ -13,9 +13,9 @@ import psutil
 from pytest_specdec.engines.shared.as_typed import text_of
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.machine.process import PORT
+from pytest_specdec.machine.running_servers import RUNNERS
 from pytest_specdec.remedies import remedy
 
-RUNNERS = ("docker", "podman", "nerdctl")
 _NAME = "specdec-{port}"
 _DETACHED = re.compile(r"-[dit]+|--detach|--interactive|--tty")
 _SWITCH = re.compile(

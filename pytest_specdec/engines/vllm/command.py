@@ -13,6 +13,7 @@ import yaml
 
 from pytest_specdec.engines.shared.as_typed import text_of, words_and_variables
 from pytest_specdec.engines.shared.container import Container, is_container
+from pytest_specdec.engines.shared.outputs import Outputs
 from pytest_specdec.engines.vllm.arguments import Arguments, program_length
 from pytest_specdec.errors import BuildError, SuiteError
 from pytest_specdec.keys import hidden
@@ -20,6 +21,11 @@ from pytest_specdec.machine.process import PORT
 from pytest_specdec.shell import find_program
 
 API_KEY = "VLLM_API_KEY"
+# A logging configuration names the files that its handlers write.
+OUTPUTS = Outputs(
+    flags=("--log-config-file", "--profiler-config"),
+    variables=("VLLM_LOGGING_CONFIG_PATH", "VLLM_TORCH_PROFILER_DIR", "VLLM_DEBUG_DUMP_PATH"),
+)
 _PROGRAM = re.compile(r"vllm|python[\d.]*")  # what comes before it, such as numactl, is a wrapper
 _LONGEST_VALUE = 100_000  # characters
 _UNREACHABLE = ("--uds", "--ssl-keyfile", "--ssl-certfile", "--grpc", "--headless")
@@ -83,11 +89,11 @@ class Command:
         arguments = self.arguments.without("--host", "--port")
         on_loopback = [*arguments.words, "--host", "127.0.0.1", "--port", PORT]
         if not self.is_container:
-            return [*self.program, *on_loopback], []
+            return OUTPUTS.out_of_command([*self.program, *on_loopback]), []
         container = Container(self.program, folder)
         front = [*container.contained(self.arguments.value("--port")), *container.arguments]
         words = on_loopback if container.shares_our_network else self.arguments.words
-        return [*front, *words], container.stop
+        return OUTPUTS.out_of_command([*front, *words]), container.stop
 
     def version(self, folder: Path) -> str | None:
         """Of the package beside the program. Asking the program takes many seconds."""

@@ -12,7 +12,7 @@ import psutil
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.engines.vllm.arguments import STEP_METRICS
 from pytest_specdec.engines.vllm.client import Client
-from pytest_specdec.engines.vllm.command import API_KEY, Command
+from pytest_specdec.engines.vllm.command import API_KEY, OUTPUTS, Command
 from pytest_specdec.errors import NoMemoryError, ServerError, SpecdecError
 from pytest_specdec.keys import Secrets, hidden
 from pytest_specdec.machine.process import ServerProcess
@@ -94,7 +94,8 @@ def likely_cause(log: str) -> str:
 class Launched(Client):
     def __init__(self, start: Start, keep_log: Callable[[str], None]) -> None:
         self._start, self._keep_log, command = start, keep_log, start.measurable()
-        (words, stop), environment = command.runnable(start.folder), os.environ | command.variables
+        words, stop = command.runnable(start.folder)
+        environment = OUTPUTS.out_of_environment(os.environ | command.variables)
         self._secrets = Secrets(words, environment, command.variables, start.folder)
         self._process = ServerProcess(words, env=environment, folder=start.folder, stop=stop)
         self.shown = command_line(hidden(self._process.command))

@@ -18,9 +18,9 @@ import yaml
 
 from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.own.typed import Typed
-from pytest_specdec.engines.shared.container import RUNNERS
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.keys import Secrets
+from pytest_specdec.machine.running_servers import RUNNERS, refuse_beside_a_server
 from pytest_specdec.records import Finding
 from pytest_specdec.shell import command_line
 
@@ -85,6 +85,7 @@ def service_command(typed: Typed, folder: Path) -> Typed:
 
 
 def _project(command: list[str], env: dict[str, str], folder: Path) -> dict[str, Any]:
+    refuse_beside_a_server(command, folder, env.get("PATH"))
     try:
         done = subprocess.run(
             command, capture_output=True, stdin=subprocess.DEVNULL, env=env, cwd=folder, timeout=30

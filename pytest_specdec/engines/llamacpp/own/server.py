@@ -22,13 +22,14 @@ from pytest_specdec.engines.llamacpp.invocation import Invocation
 from pytest_specdec.engines.llamacpp.own import candidates, mistakes
 from pytest_specdec.engines.llamacpp.own.downloads import Fetched, fetch, what_it_fetches
 from pytest_specdec.engines.llamacpp.own.setup import Setup
-from pytest_specdec.engines.llamacpp.own.typed import Changes, Typed, edited, names_the_server
+from pytest_specdec.engines.llamacpp.own.typed import Changes, Typed, edited
 from pytest_specdec.engines.llamacpp.own.wrapper import runnable
 from pytest_specdec.engines.shared.container import without_variables
 from pytest_specdec.errors import ModelError, SuiteError
 from pytest_specdec.keys import HIDDEN, Secrets, hidden, is_secret
 from pytest_specdec.machine.device import Device
 from pytest_specdec.machine.process import PORT
+from pytest_specdec.machine.running_servers import names_the_server
 from pytest_specdec.models.header import part_names
 from pytest_specdec.models.source import Model
 from pytest_specdec.shell import runnable_line, short_path, without_home
@@ -226,7 +227,7 @@ class OwnServer:
             draft=None,
             typed_variables=typed.env,
             folder=self._folder,
-            stop=self._runnable.stop,
+            stop=() if build else self._runnable.stop,  # we can end the server itself
             processes_at=partial(container.processes_at, names_the_server) if container else None,
             say=self._place.say,
             filtered=typed.filtered,

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_specdec.engines.llamacpp.arguments import TARGET_FLAGS, Arguments
-from pytest_specdec.engines.llamacpp.build import LIBRARY_PATHS, Build, is_script, libraries_in
+from pytest_specdec.engines.llamacpp.build import LIBRARY_PATHS, Build, libraries_in
 from pytest_specdec.engines.llamacpp.help_text import Help
 from pytest_specdec.engines.llamacpp.own import compose, router, script
 from pytest_specdec.engines.llamacpp.own.preset import Preset
@@ -17,15 +17,16 @@ from pytest_specdec.engines.llamacpp.own.swap import Swap
 from pytest_specdec.engines.llamacpp.own.typed import (
     Typed,
     diff_of_flags,
-    names_the_server,
     typed_command,
 )
 from pytest_specdec.engines.llamacpp.own.unit import unit_command
 from pytest_specdec.engines.llamacpp.own.wrapper import Wrapper, split_at_server
+from pytest_specdec.engines.llamacpp.written_files import OutOfReachError
 from pytest_specdec.engines.shared.container import Container, is_container
 from pytest_specdec.errors import BrokenBuildError, SuiteError
 from pytest_specdec.keys import hidden
 from pytest_specdec.machine.process import PORT
+from pytest_specdec.machine.running_servers import is_script, names_the_server
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
 from pytest_specdec.remedies import remedy
 from pytest_specdec.shell import command_line, find_program
@@ -135,9 +136,10 @@ class Setup:
                 Build.inspect(words[0], program, typed.env)
                 return self._build()
         if typed.has_port and not self._named:
-            wrapper = Wrapper(typed, self.folder, self._say)
-            if wrapper.help.options:
-                return wrapper
+            with suppress(OutOfReachError):  # its command is then taken over, as below
+                wrapper = Wrapper(typed, self.folder, self._say)
+                if wrapper.help.options:
+                    return wrapper
         self.typed = script.started_by(typed, self.folder, self._say)
         self.folder = self.typed.folder or self.folder
         line = command_line(hidden(self.typed.words))

@@ -1,7 +1,6 @@
 """A command as its owner keeps it, and small edits to it."""
 
 import difflib
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,12 +38,6 @@ class Typed:
 
     def filtered(self, body: dict[str, Any]) -> dict[str, Any]:
         return filtered(body, self.filters)
-
-
-def names_the_server(word: str) -> bool:
-    """Forks and packages add to the name, as in ik-llama-server and llama-server-vulkan."""
-    name = re.split(r"[/\\]", word)[-1]
-    return bool(re.fullmatch(r"([\w.-]*llama[-_]server[\w-]*|llama)(\.exe)?", name))
 
 
 def typed_command(command: Sequence[str]) -> Typed:

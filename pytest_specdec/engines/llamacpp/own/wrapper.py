@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,12 +12,21 @@ from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.devices import listed_gpus
 from pytest_specdec.engines.llamacpp.help_text import Help
 from pytest_specdec.engines.llamacpp.own.script import server_command
-from pytest_specdec.engines.llamacpp.own.typed import Typed, edited, names_the_server
+from pytest_specdec.engines.llamacpp.own.typed import Typed, edited
+from pytest_specdec.engines.llamacpp.written_files import (
+    OUTPUTS,
+    Latch,
+    OutOfReachError,
+    without_writers,
+    writer_in,
+    writer_of,
+)
 from pytest_specdec.engines.shared.container import Container, is_container
 from pytest_specdec.errors import ServerError
 from pytest_specdec.keys import hidden
 from pytest_specdec.machine.device import Gpu
 from pytest_specdec.machine.process import PORT, ServerProcess
+from pytest_specdec.machine.running_servers import names_the_server
 
 _ANSWER_S, _PULL_S = 120, 3600  # a container's image may have to be fetched first
 
@@ -33,6 +42,9 @@ def split_at_server(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def runnable(typed: Typed, folder: Path) -> Typed:
     """With {port} where its port goes."""
+    quoted = (part for word in typed.words if " " in word for part in word.split())
+    if writer := writer_in(quoted):
+        raise OutOfReachError.of(writer)
     front, arguments = split_at_server(typed.words)
     on_loopback = edited(Arguments(arguments), {"--host": "127.0.0.1", "--port": PORT})
     if not is_container(typed.words):
@@ -59,11 +71,13 @@ class Wrapper:
     def _ask(self, flag: str) -> str:
         """A server that it starts instead of answering is stopped."""
         typed, name = self._typed, hidden(self._typed.words)[0]
-        process = ServerProcess(
-            [*typed.words, flag], env=os.environ | typed.env, folder=self._folder, stop=typed.stop
-        )
+        env = OUTPUTS.out_of_environment(os.environ | typed.env)
+        command, latch = [*without_writers(typed.words), flag], Latch(env)
 
         def starts_a_server() -> bool:
+            if latch.holds() and (writer := writer_of(process.family())):
+                raise OutOfReachError.of(writer)
+            latch.release()
             servers = filter(None, map(server_command, process.family()))
             return (
                 any(flag not in own.words for own in servers) or Client(process.port).is_healthy()
@@ -73,10 +87,13 @@ class Wrapper:
             doing = "is fetching its image" if "Pulling" in process.log() else "has yet to answer"
             self._say(f"specdec: {name} {doing} ({waited:.0f} s)")
 
-        try:
-            with suppress(ServerError):
-                patience = _PULL_S if is_container(typed.words) else _ANSWER_S
-                process.wait_until(starts_a_server, patience, tell)
-        finally:
-            said = process.stop()
+        with closing(latch):
+            held = {} if is_container(command) else latch.variables
+            process = ServerProcess(command, env=env | held, folder=self._folder, stop=typed.stop)
+            try:
+                with suppress(ServerError):
+                    patience = _PULL_S if is_container(command) else _ANSWER_S
+                    process.wait_until(starts_a_server, patience, tell)
+            finally:
+                said = process.stop()
         return said

@@ -1,0 +1,33 @@
+"""The flags and variables that have a server write to the user's files."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_specdec.engines.shared.container import without_variables
+
+
+def flag_in(word: str) -> str:
+    """As both servers read it: --log_file=a is --log-file."""
+    return word.partition("=")[0].partition(".")[0].replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """No measurement needs them, so a server that we launch goes without."""
+
+    flags: tuple[str, ...]  # each takes one value
+    variables: tuple[str, ...]
+
+    def out_of_command(self, command: Sequence[str]) -> list[str]:
+        """Each time that it comes, since a log is emptied as soon as its flag is read."""
+        kept, words = [], iter(without_variables(command, set(self.variables)))
+        for word in words:
+            if flag_in(word) in self.flags:
+                if "=" not in word:
+                    next(words, None)
+            elif word.partition("=")[0] not in self.variables:
+                kept.append(word)
+        return kept
+
+    def out_of_environment(self, environment: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in environment.items() if name not in self.variables}
