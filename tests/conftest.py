@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from pytest_specdec.engines.llamacpp.locate import find_build
 from pytest_specdec.machine import running_servers
-from tests.support.lab import Lab
+from tests.support.lab import ROOT, Lab
 from tests.support.real import NEWEST, RECENT
 from tests.support.sites import write_site
 from tests.support.tiny_models import tiny_models
@@ -43,6 +43,8 @@ def own_environment(request, tmp_path_factory, monkeypatch):
 def own_processes(monkeypatch):
     """No server of another test counts as the user's, nor does one that you are running."""
     monkeypatch.setenv(running_servers.OUR_MARK, "1")
+    monkeypatch.setenv("SPECDEC_TEST_PID", str(os.getpid()))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/own_processes"), prepend=os.pathsep)
     monkeypatch.setattr(running_servers, "_every_process", lambda: psutil.Process().children(True))
     monkeypatch.setattr(running_servers, "_in_a_virtual_machine", lambda: iter(()))
 

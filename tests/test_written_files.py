@@ -1,13 +1,17 @@
 """No file that the user's flags name is overwritten."""
 
+import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from pytest_specdec.engines.llamacpp.locate import find_build
-from pytest_specdec.engines.llamacpp.written_files import on_copies
+from pytest_specdec.engines.llamacpp.written_files import Latch, on_copies
 from pytest_specdec.engines.vllm.command import Command
 from pytest_specdec.errors import SuiteError
+from pytest_specdec.machine.process import ServerProcess
+from tests.support.lab import wait_for
 from tests.support.setups import launchers, write_script
 
 MINE = "1,000 lines of mine"
@@ -95,6 +99,17 @@ def test_vllm_goes_without_its_log_and_profile(lab):
     typed = "vllm serve m --log-config-file=a --profiler-config.torch_profiler_dir b --seed 1"
     words = Command.typed(typed.split(), lab.folder).runnable(lab.folder)[0]
     assert " ".join(words) == "vllm serve m --seed 1 --host 127.0.0.1 --port {port}"
+
+
+@pytest.mark.real
+def test_a_real_server_waits_at_the_latch_before_it_opens_its_log(lab, server):
+    command = [find_build(server, lab.folder).binary, "--log-file", "my.log", "--version"]
+    with closing(Latch({})) as latch:
+        process = ServerProcess(command, env=os.environ | latch.variables, observed=True)
+        try:
+            wait_for(latch.holds)
+        finally:
+            process.stop()
 
 
 @pytest.mark.real
