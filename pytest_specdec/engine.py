@@ -107,6 +107,7 @@ class Description:
     overrides: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     folder: str | None = None
+    hidden_digest: str | None = None
     to_paste: str = ""
     diff: str | None = None
     k_flag: str | None = None
@@ -164,7 +165,10 @@ class Place:
 
 
 class EngineModule(Protocol):
-    """What an entry point in the group `pytest_specdec.engines` names."""
+    """What an entry point in the group `pytest_specdec.engines` names.
+
+    Its `KNOWN`, a `known.Known`, says which words of its commands may be shown.
+    """
 
     def recognises(self, command: Sequence[str]) -> bool: ...
 

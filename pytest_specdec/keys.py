@@ -1,228 +1,244 @@
-"""What may be shown of a command, its variables and its log.
-
-Any variable may hold a key, so a value is shown only if it is known to change a measurement.
-"""
+"""What may be shown of a command and its variables: a word, only if we know what it is."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import pairwise
-from pathlib import Path
 
+from pytest_specdec.cache import digest
+from pytest_specdec.known import SYSTEM, WRAPPERS, Known, fits
+from pytest_specdec.registry import engine_module, installed_engines
 from pytest_specdec.shell import without_home
 
 HIDDEN = "***"
 API_KEY = "LLAMA_API_KEY"
-_MATTERS = re.compile(
-    r"(LLAMA_ARG|GGML|G?OMP|KMP|HSA|ROCBLAS|RADV|SYCL|VLLM)_\w+|\w+_(VISIBLE_DEVICES|NUM_THREADS)"
-    r"|LLAMA_(CACHE|TRACE|SET_ROWS|\w+_DISABLE|\w+_DEBUG)|(DY)?LD_(LIBRARY_PATH|PRELOAD)"
-    r"|CUDA_(DEVICE_ORDER|LAUNCH_BLOCKING|MODULE_LOADING|SCALE_LAUNCH_QUEUES)"
-    r"|AMD_VULKAN_ICD|VK_(ICD_FILENAMES|DRIVER_FILES)|ONEAPI_DEVICE_SELECTOR"
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_FLAG_NAME = r"--[a-z][a-z\d_.-]*|-[A-Za-z]"
+_PLAIN = r"(-?\d{1,7}(\.\d+)*[,:-]?)+(?<![,:-])|(?i:on|off|auto|all|none|true|false)"
+_NO_VALUE = r"-{0,2}|[\d.:]*\{port\}(:\d+)?|\$([A-Z_]+|[@*\d]|\{[\w.@-]+\})"
+_PROGRAM_PATH = r"(\.{0,2}|~)/[\w./-]+|[\w./\\:-]+\.(sh|py|bat|cmd|ps1|exe)"
+# A URL or a whole line. A path has spaces only in the names of its folders.
+_NO_PATH = re.compile(r"://|(^|\s)\w+=|\s-\S|[;|\n]|\.sh\s|\s[^/\\]*$")
+_URL = re.compile(r"""(\w+://)(?:([^\s"']*)@)?([\w.:\[\]-]*)([^\s"']*)""")
+_USUAL_PATH = r"(/v1(/chat/completions)?)?/?"
+_SHELL_TOKEN = re.compile(
+    r"""(?P<operator>[;&|\n]+)|\\\n|(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|[^\s;&|])+"""
 )
-# Flags are the settings that a report is about, so theirs are hidden by name.
-_SECRET = (
-    r"(?i:[\w-]*(?:key|token|secret|passw(?:or)?d|auth|credentials?|ui.config|servers.json)|-hft)"
-)
-_SHELL_WORD = r"""(?:"[^"]*"|'[^']*'|\\.|[^\s;&|\\])+"""
-_NAME = r"(?P<attached>--[\w-]+=|-e=?)?(?P<name>[A-Za-z_]\w*)"  # also --env=NAME and -eNAME
-_ASSIGNMENT = re.compile(rf"{_NAME}=(?P<value>.+)", re.DOTALL)
-_FLAG_WITH_VALUE = re.compile(rf"(?=-)(?P<name>{_SECRET})=(?P<value>.+)", re.DOTALL)
-_FLAG_IN_TEXT = re.compile(
-    rf"(?<![\w-])(?=-)(?P<name>{_SECRET})(?:=|[ \t]+)(?P<value>{_SHELL_WORD})"
-)
-_ASSIGNMENT_IN_TEXT = re.compile(
-    rf"""(?<![^\s;&|("'])
-    (?P<flag>-[\w-]+[ \t]+)?
-    (?P<quote>(?<!c\ )["'])?  # around 'NAME=a value', unless it opens the script of a -c
-    {_NAME}=
-    (?P<value>(?(quote)(?:(?!(?P=quote)).)+|{_SHELL_WORD}))""",
-    re.VERBOSE,
-)
-# A URL's user and its query, a header's token, and the end of a key as the server logs it.
-_UNNAMED = re.compile(r"""(?<=://)[^/\s]+(?=@)|(?<=Bearer )[^\s"']+|(?<=api_keys: )\S+""")
-_IN_JSON = re.compile(rf'("{_SECRET}"\s*:\s*")([^"]+)')
-_TAKES_A_LIST = ("--api-key", "--api_key")
-_LIST_IN_TEXT = re.compile(rf"(-+api[-_]key[ \t]+{_SHELL_WORD})((?:[ \t]+\w[\w.+=-]*)+)")
-_QUERY = re.compile(r"""(://[^\s"'?]*\?)([^\s"']+)""")
-_PORT = re.compile(r"[\w.:]*\{port\}")
-_REFERENCE = re.compile(r'"?\$([A-Z_]+|\{[\w.-]+\})"?')  # to a variable, so no secret itself
-_SHELL_FLAG = re.compile(r"-[a-z]*c|-Command")
-_SHORTEST_KEY, _SHORTEST_VALUE = 4, 8  # shorter ones would match ordinary words of a log
 
 # From the variable that a value belongs in, if any, and the value: what is written in its place.
 Mask = Callable[[str, str], str]
 
 
-def is_secret(name: str) -> bool:
-    return bool(re.fullmatch(_SECRET, name))
+@cache
+def servers() -> tuple[Known, ...]:
+    modules = map(engine_module, installed_engines())
+    return tuple(module.KNOWN for module in modules if hasattr(module, "KNOWN"))
 
 
-def matters(name: str) -> bool:
-    return bool(_MATTERS.fullmatch(name)) and not is_secret(name)
+def is_credential(variable: str) -> bool:
+    return any(variable in known.credentials.values() for known in servers())
+
+
+def matters(variable: str) -> bool:
+    """Whether it is known to change a measurement."""
+    is_listed = any(fits(known.variables, variable) for known in (SYSTEM, *servers()))
+    return is_listed and not is_credential(variable)
+
+
+def without_credentials(words: Sequence[str]) -> list[str]:
+    """For a run's key, and never to be shown. Any other word may change a measurement."""
+    flags = {flag for known in servers() for flag in known.credentials}
+
+    def kept(before: str, word: str) -> str:
+        flag, equals, _ = word.partition("=")
+        if equals and flag in flags:
+            return f"{flag}={HIDDEN}"
+        return HIDDEN if before in flags else word
+
+    return [kept(before, word) for before, word in pairwise(["", *words])]
+
+
+def hidden_digest(words: Sequence[str]) -> str | None:
+    """Tells apart commands that look the same. None if their words are hidden already."""
+    values: list[str] = []
+
+    def collect(variable: str, value: str) -> str:
+        values.extend([] if variable else [value])
+        return HIDDEN
+
+    masked(words, collect)
+    return None if any(HIDDEN in value for value in values) else digest(values)[:6]
+
+
+def stars(variable: str, value: str) -> str:
+    return HIDDEN
+
+
+def hidden(words: Sequence[str]) -> list[str]:
+    """Of a command, or of a server's arguments alone."""
+    return masked(words, stars)
+
+
+def masked(words: Sequence[str], mask: Mask) -> list[str]:
+    return list(map(_Reader(mask, is_typed=True).shown, words))
 
 
 def shown_variables(environment: Mapping[str, str], typed: Mapping[str, str]) -> dict[str, str]:
     """Those that matter, and the names of the others that the command sets."""
     return {
-        name: without_home(_unnamed(value, _stars)) if _is_shown(name, value) else HIDDEN
+        name: without_home(shown_value(name, value))
         for name, value in sorted(environment.items())
         if matters(name) or name in typed
     }
 
 
-def hidden(words: Sequence[str]) -> list[str]:
-    return masked(words, _stars)
+def shown_value(variable: str, value: str, mask: Mask = stars) -> str:
+    is_text = any(fits(known.text_variables, variable) for known in (SYSTEM, *servers()))
+    is_known = matters(variable) and (is_text or _is_plain(value))
+    return shown_urls(value, mask) if is_known or fits(_NO_VALUE, value) else mask(variable, value)
 
 
-def masked(words: Sequence[str], mask: Mask) -> list[str]:
-    return [_masked_word(before, word, mask) for before, word in _with_flags(words)]
+def shown_urls(text: str, mask: Mask = stars) -> str:
+    """Of each URL in it, the scheme and the host."""
+
+    def shown(url: re.Match[str]) -> str:
+        scheme, user, host, rest = url.groups()
+        front = f"{scheme}{mask('', user)}@" if user else scheme
+        is_usual = fits(_USUAL_PATH, rest.rstrip(".,;)"))
+        return front + host + (rest if is_usual else rest[0] + mask("", rest[1:]))
+
+    return _URL.sub(shown, text)
 
 
-def _with_flags(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each word with the one before it. A list of keys counts as following its flag."""
-    flag = ""
-    for before, word in pairwise(["", *words]):
-        goes_on = flag in _TAKES_A_LIST and not (word.startswith("-") or before.startswith("-"))
-        flag = flag if goes_on else before
-        yield flag, word
+def shown_option(option: Sequence[str]) -> list[str]:
+    """One of specdec's own, with its value. A URL may be typed without its scheme."""
+    name, *values = option
+    if name.endswith("-url"):
+        values = [url if "://" in url else f"http://{url}" for url in values]
+    return [name, *map(shown_urls, values)]
 
 
-def _masked_word(before: str, word: str, mask: Mask) -> str:
-    if before.startswith("-") and is_secret(before) and not before.startswith("--no-"):
-        return mask(_variable_for(before), word)
-    if match := _FLAG_WITH_VALUE.fullmatch(word):
-        return _replaced(match, _variable_for(match["name"]), mask)
-    if _is_script(before, word):
-        return _masked_text(word, mask, is_script=True)
-    if (match := _ASSIGNMENT.fullmatch(word)) and _is_variable(match, before):
-        return _unnamed(_masked_variable(match, mask), mask)
-    return _unnamed(word, mask)
+def shown_script(text: str, mask: Mask = stars) -> str:
+    reader = _Reader(mask)
+
+    def shown(token: re.Match[str]) -> str:
+        nonlocal reader
+        if token["operator"]:
+            reader = _Reader(mask)
+        if token["operator"] or token[0] == "\\\n":
+            return token[0]
+        word = token[0]
+        with suppress(ValueError):  # a quote without a partner
+            word = " ".join(shlex.split(word))
+        new = reader.shown(word)
+        return token[0] if new == word else shlex.quote(new) if " " in new else new
+
+    return _SHELL_TOKEN.sub(shown, text)
 
 
-def _is_script(before: str, word: str) -> bool:
-    """A command inside one word, as `sh -c` and `ssh` take it."""
-    is_operand = not before.startswith("-") and not _ASSIGNMENT.fullmatch(word)
-    return " " in word and bool(_SHELL_FLAG.fullmatch(before) or is_operand)
+def _is_plain(value: str) -> bool:
+    return fits(_PLAIN, value) or any(fits(known.values, value) for known in servers())
 
 
-def _masked_text(text: str, mask: Mask, is_script: bool) -> str:
-    def assignment(match: re.Match[str]) -> str:
-        # A log is full of lower-case name=value that are no variables.
-        flag = (match["flag"] or "").strip() if is_script else "--log"
-        return _masked_variable(match, mask) if _is_variable(match, flag) else match[0]
-
-    def later_keys(match: re.Match[str]) -> str:
-        return " ".join([match[1], *(mask(API_KEY, key) for key in match[2].split())])
-
-    text = _unnamed(text, mask)
-    text = _LIST_IN_TEXT.sub(later_keys, text) if is_script else text
-    text = _FLAG_IN_TEXT.sub(lambda m: _replaced(m, _variable_for(m["name"]), mask), text)
-    return _ASSIGNMENT_IN_TEXT.sub(assignment, text)
+def _program_named(word: str) -> Known | None:
+    if _NO_PATH.search(word):
+        return None
+    name = re.sub(r"\.(exe|bat|cmd)$", "", re.split(r"[/\\]", word)[-1])
+    return next((known for known in (*servers(), *WRAPPERS) if fits(known.program, name)), None)
 
 
-def _is_variable(match: re.Match[str], flag: str) -> bool:
-    """As opposed to a flag's own value, such as `-ot exps=CPU` or `--mount=type=bind`."""
-    flag = (match["attached"] or flag).rstrip("=")
-    is_value = flag.startswith("-") and flag not in ("-e", "--env", "-i", "-E")
-    return match["name"].isupper() or is_secret(match["name"]) or not is_value
+class _Reader:
+    """Reads one command, a word at a time."""
 
+    def __init__(self, mask: Mask, is_typed: bool = False) -> None:
+        self._mask = mask
+        self._is_first = is_typed  # the first word that a user types is a program, by any name
+        self._program: Known | None = None  # None is a script, or any other that we don't know
+        self._awaits_program = True
+        self._awaits_operand = False
+        self._flag = ""  # the one whose value comes next
+        self._credential = ""  # the variable of the last flag, which may take a list of keys
 
-def _is_shown(name: str, value: str) -> bool:
-    return matters(name) or bool(_PORT.fullmatch(value))
+    def shown(self, word: str) -> str:
+        flag, self._flag = self._flag, ""
+        is_flag = fits(r"--?[A-Za-z](?s:.*)", word)
+        if flag and (not is_flag or self._credential):
+            return self._value(flag, word)
+        if is_flag:
+            return self._flag_word(word)
+        if self._awaits_program and _ASSIGNMENT.fullmatch(word):
+            return self._assignment(word)
+        return self._bare_word(word)
 
+    def _vocabularies(self) -> Sequence[Known]:
+        """A script may pass its arguments on to any server."""
+        return [self._program] if self._program else servers()
 
-def _masked_variable(match: re.Match[str], mask: Mask) -> str:
-    name = match["name"]
-    return match[0] if _is_shown(name, match["value"]) else _replaced(match, name, mask)
+    def _is(self, kind: str, flag: str) -> bool:
+        name = flag.partition(".")[0].replace("_", "-")
+        return any(fits(getattr(known, kind), name) for known in self._vocabularies())
 
+    def _variable_for(self, flag: str) -> str:
+        found = (known.credentials.get(flag.replace("_", "-")) for known in self._vocabularies())
+        return next(filter(None, found), "")
 
-def _replaced(match: re.Match[str], variable: str, mask: Mask) -> str:
-    lead, value = match.string[match.start() : match.start("value")], match["value"]
-    if _REFERENCE.fullmatch(value):
-        return match[0]
-    # A quote without a partner closes something that began before the value.
-    closing = value[-1] if value[-1] in "\"'" and value.count(value[-1]) % 2 else ""
-    return lead + mask(variable, value.strip("\"'")) + closing
+    def _flag_word(self, word: str) -> str:
+        flag, equals, value = word.partition("=")
+        self._credential = self._variable_for(flag)
+        if self._is("switches", word) and not equals:
+            return word
+        if self._is("assigners", word[:2]) and flag != word[:2]:  # as in -eNAME=VALUE
+            return word[:2] + self._assignment(word[2:])
+        is_known = any(self._is(kind, flag) for kind in ("settings", "scripts"))
+        if not (is_known or self._credential or fits(_FLAG_NAME, flag)):
+            self._flag = HIDDEN
+            return self._mask("", word)
+        if equals:
+            return f"{flag}={self._value(flag, value)}"
+        self._flag = flag
+        return word
 
+    def _value(self, flag: str, value: str) -> str:
+        if self._is("scripts", flag):
+            self._program, self._awaits_program = None, False
+            return shown_script(value, self._mask)
+        if self._is("assigners", flag):
+            return self._assignment(value)
+        # After a script, -t may as well be a token as the threads.
+        is_trusted = self._program or self._is_first or _is_plain(value)
+        if fits(_NO_VALUE, value) or (self._is("settings", flag) and is_trusted):
+            return shown_urls(value, self._mask)
+        # The flag may have been a switch, so that we no longer know what comes next.
+        self._awaits_operand = self._awaits_program = False
+        if self._program not in servers() and _program_named(value):
+            return self._bare_word(value)
+        return self._mask(self._credential, value)
 
-def _unnamed(text: str, mask: Mask) -> str:
-    text = _UNNAMED.sub(lambda match: mask("", match[0]), text)
-    for pattern in (_QUERY, _IN_JSON):
-        text = pattern.sub(lambda match: match[1] + mask("", match[2]), text)
-    return text
+    def _assignment(self, word: str) -> str:
+        if match := _ASSIGNMENT.fullmatch(word):
+            return f"{match[1]}={shown_value(match[1], match[2], self._mask)}"
+        return word if fits(r"[A-Za-z_]\w*", word) else self._mask("", word)
 
-
-def _variable_for(flag: str) -> str:
-    name = re.sub(r"\W", "_", flag.lstrip("-")).upper()
-    known = {"API_KEY": API_KEY, "HFT": "HF_TOKEN"}
-    is_setting = name.endswith(("UI_CONFIG", "SERVERS_JSON"))
-    return known.get(name, f"LLAMA_ARG_{name}" if is_setting else name)
-
-
-def _stars(variable: str, value: str) -> str:
-    return HIDDEN
-
-
-class Secrets:
-    """The values that a server was given, to ask it with and to take out of what it prints."""
-
-    def __init__(
-        self,
-        words: Sequence[str],
-        environment: Mapping[str, str],
-        typed: Mapping[str, str] | None = None,
-        folder: Path = Path(),
-    ) -> None:
-        found = [(name, value) for name, value in environment.items() if is_secret(name)]
-        found += [item for item in (typed or {}).items() if not _is_shown(*item)]
-
-        def collect(variable: str, value: str) -> str:
-            found.append((variable, value))
-            return HIDDEN
-
-        masked(words, collect)
-        masked([f"{name}={value}" for name, value in environment.items() if matters(name)], collect)
-        for name, path in [*environment.items(), *pairwise(words)]:
-            if name in ("--api-key-file", "LLAMA_ARG_API_KEY_FILE"):
-                found += [(API_KEY, key) for key in _keys_in(folder / path)]
-        keys = [value for name, value in found if name in (API_KEY, "LLAMA_ARG_API_KEY")]
-        self.api_key = keys[-1].split(",")[0].strip() if keys else None
-        values = {
-            part
-            for name, value in found
-            for part in value.split(",")
-            if len(part) >= (_SHORTEST_KEY if is_secret(name) else _SHORTEST_VALUE)
-        }
-        self._values = sorted(values, key=len, reverse=True)
-
-    def scrubbed(self, text: str) -> str:
-        for value in self._values:
-            text = text.replace(value, HIDDEN)
-        return without_home(_masked_text(text, _stars, is_script=False))
-
-
-def _keys_in(path: Path) -> list[str]:
-    with suppress(OSError, ValueError):  # the server says so when it starts
-        return [line for line in path.read_text("utf-8").splitlines() if line and line[0] != "#"]
-    return []
-
-
-def without_secrets(command: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Each hidden value is left to the environment. A URL's part has no variable, and is lost."""
-    variables: list[str] = []
-
-    def from_environment(variable: str, value: str) -> str:
-        variables.append(variable)
-        return f'"${variable}"' if variable else ""
-
-    kept: list[str] = []
-    for before, word in _with_flags(command):
-        new = _masked_word(before, word, from_environment)
-        lead, _, reference = new.partition('"$')
-        if new == word or not reference or _is_script(before, word):
-            kept.append(new)
-        elif not lead:
-            kept = kept[:-1] if kept[-1:] == [before] else kept  # the flag goes with its value
-        elif before in ("-e", "--env") or lead.startswith(("-e", "--env=")):
-            kept.append(lead.removesuffix("="))  # a container then takes it from ours
-    return kept, list(dict.fromkeys(variables))
+    def _bare_word(self, word: str) -> str:
+        program, is_first = self._program, self._is_first and self._awaits_program
+        if fits(_NO_VALUE, word):
+            return word
+        if program and fits(program.subcommands, word):
+            self._awaits_operand = True
+            return word
+        awaited_operand, self._awaits_operand, self._is_first = self._awaits_operand, False, False
+        if program not in servers() and (named := _program_named(word)):
+            self._awaits_operand = self._awaits_program or awaited_operand
+            self._program, self._awaits_program = named, named.is_wrapper
+            return word
+        if program and awaited_operand and word != HIDDEN and fits(program.operand, word):
+            self._program = program if program.is_wrapper or program in servers() else None
+            return shown_urls(word, self._mask)
+        is_program = self._awaits_program and (is_first or fits(_PROGRAM_PATH, word))
+        self._program, self._awaits_program = (program if program in servers() else None), False
+        if not is_program:
+            return self._mask(self._credential if self._program else "", word)
+        is_a_line = " " in word and _NO_PATH.search(word)
+        return shown_script(word, self._mask) if is_a_line else shown_urls(word, self._mask)

@@ -185,12 +185,12 @@ def test_a_service_gives_its_command_variables_and_folder(lab, monkeypatch):
     Path("units").mkdir()
     Path("units/llama.service").write_text(
         "[Service]\nWorkingDirectory=%h\nEnvironmentFile=%h/settings\nEnvironmentFile=-/no/file\n"
-        'Environment="GGML_FAST=a b" MODEL=target\n'
+        'Environment="GGML_BACKEND_PATH=a b" MODEL=target\n'
         "ExecStart=%h/build/llama-server -m ${MODEL}.gguf \\\n# -c 1 \\\n  $DRAFT\nRestart=always\n"
     )
     own = launchers("units/llama.service")[1]
     assert arguments(own) == OWN
-    assert own.description.environment["GGML_FAST"] == "a b"
+    assert own.description.environment["GGML_BACKEND_PATH"] == "a b"
 
 
 def test_a_services_drop_in_replaces_its_command(lab):

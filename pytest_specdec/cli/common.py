@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from pytest_specdec.errors import INTERRUPTED, InternalError, SpecdecError, explained
-from pytest_specdec.keys import hidden
+from pytest_specdec.keys import hidden, shown_option, without_credentials
 from pytest_specdec.measure.progress import Terminal, logged_to
 from pytest_specdec.records import Asked
 from pytest_specdec.remedies import advising_on
@@ -62,7 +62,8 @@ def options_of(command: click.Command) -> list[str]:
 def asked() -> Asked:
     """The running subcommand, as it was typed."""
     ctx, options = click.get_current_context(), list[list[str]]()
-    for word in hidden(list(takewhile(lambda word: word != "--", ctx.meta["words"]))):
+    typed = list(takewhile(lambda word: word != "--", ctx.meta["words"]))
+    for word in without_credentials(typed):
         if word.startswith("-"):
             options.append(word.replace("--specdec-", "--", 1).split("=", 1))
         else:
@@ -70,7 +71,7 @@ def asked() -> Asked:
     commands = ctx.params.get("commands") or [ctx.params["command"]]
     return Asked(
         verb=str(ctx.command.name),
-        options=options,
+        options=[*map(shown_option, options)],
         commands=[[*map(short_path, hidden(words))] for words in commands if words],
         budget=ctx.params["budget"],
     )

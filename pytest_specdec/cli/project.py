@@ -41,7 +41,7 @@ def init(
         tables = sources.traffic_tables(prompts, max_tokens)
         files[folder / OWN_SUITE], variables = suite_text(target, tables, server, folder)
         for name in variables:
-            remedy = f"Set {name} when you run it" if name else "Put it in a script of your own"
+            remedy = f"Set {name} when you run it"
             click.echo(f"A value that may be secret was left out of the suite. {remedy}.")
     for destination, text in files.items():
         click.echo(f"{'kept ' if destination.exists() else 'wrote'} {destination}")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from pytest_specdec.keys import HIDDEN, hidden
 from pytest_specdec.shell import split_words
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -76,11 +77,12 @@ def target_from(given: dict[str, Any]) -> dict[str, Any] | None:
             "Give one of: -- COMMAND, --preset FILE --model NAME, "
             "--llama-swap FILE --model NAME, --url URL."
         )
-    words = target.get("command", [])
+    words = hidden(target.get("command", []))
     named = [
         after
         for flag, after in pairwise(words)
-        if flag in ("-m", "--model", "-hf", "--hf-repo", "serve") and after[:1] != "-"
+        if flag in ("-m", "--model", "-hf", "--hf-repo", "serve")
+        and not after.startswith(("-", HIDDEN))
     ]
     name = target.get("model") or Path(named[-1] if named else "server").name.removesuffix(".gguf")
     return {"name": target_name(name), **target}

@@ -82,6 +82,7 @@ class RunConfig:
         return self.command[1:] if self.as_typed else self.extra_args
 
     fingerprint: str | None = None  # of what the key leaves out; earlier releases have none
+    hidden_digest: str | None = None  # of the command's words that aren't shown
     folder: str | None = None  # where the command's relative paths start
 
 

@@ -14,6 +14,7 @@ from pytest_specdec.records.runs import LINE_FILES, Line
 from pytest_specdec.shell import slug
 from pytest_specdec.store import migration
 from pytest_specdec.store.files import Files
+from pytest_specdec.store.hiding import hidden_config
 
 FORMAT = 1
 _COUNT = "values"
@@ -97,7 +98,8 @@ class Store:
         return {int(match[1]): match[0] for match in matches if match}
 
     def config(self, run: str | None) -> RunConfig | None:
-        return self.load(f"runs/{run}/config.json", RunConfig) if run else None
+        config = self.load(f"runs/{run}/config.json", RunConfig) if run else None
+        return hidden_config(config) if config else None
 
     def run(self, name: str | None) -> Run | None:
         config = self.config(name)

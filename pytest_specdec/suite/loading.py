@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.resources import BENCH_CASES, FIXTURES
 from pytest_specdec.suite.campaigns import all_cells
+from pytest_specdec.suite.left_out import fill_in
 from pytest_specdec.suite.schema import Suite
 
 OWN_SUITE = "specdec.toml"
@@ -55,6 +56,7 @@ def load_suite(name_or_path: str) -> Suite:
         ) from error
     if "name" not in map(str.lower, data):
         data["name"] = path.stem
+    fill_in(data.get("target"))
     return parse_suite(data, path.absolute().parent, str(path))
 
 

@@ -1,14 +1,17 @@
 """A suite file for the user's own server."""
 
 import os
+import re
 import tomllib
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from pytest_specdec.keys import API_KEY, without_secrets
+from pytest_specdec.keys import API_KEY, masked, shown_urls
 from pytest_specdec.shell import command_line, split_words
+from pytest_specdec.suite.left_out import PREFIX
 from pytest_specdec.suite.loading import parse_suite
 
 
@@ -25,8 +28,15 @@ def suite_text(
     variables = [API_KEY] if target.pop("api_key", None) else []
     for key in target.keys() & {"preset", "llama_swap"}:
         target[key] = seen_from_there(target[key])
+
+    def from_environment(variable: str, value: str) -> str:
+        variables.append(variable or f"{PREFIX}{len(variables) + 1}")
+        return f'"${variable}"' if variable else f"${{{variables[-1]}}}"
+
+    for key in sorted(target.keys() & {"url", "baseline_url"}):
+        target[key] = shown_urls(target[key], from_environment)
     if "command" in target:
-        words, variables = without_secrets(target["command"])
+        words = _inheriting(masked(target["command"], from_environment))
         words = [seen_from_there(word) for word in words]
         line = command_line(words)
         target["command"] = line if split_words(line) == words else words
@@ -36,4 +46,17 @@ def suite_text(
     top = {"name": target["name"]} | ({"server": seen_from_there(server)} if server else {})
     text = tomli_w.dumps(top | tables | {"target": [target]})
     parse_suite(tomllib.loads(text), folder, "init")
-    return text, variables
+    return text, list(dict.fromkeys(variables))
+
+
+def _inheriting(words: list[str]) -> list[str]:
+    """Without what only passes a variable on, which no shell would do here. Servers inherit it."""
+    kept: list[str] = []
+    for before, word in pairwise(["", *words]):
+        if not (match := re.fullmatch(r'(\S*=)?"\$[A-Za-z_]\w*"', word)):
+            kept.append(word)
+        elif not match[1]:
+            kept = kept[:-1] if before.startswith("-") else kept  # the flag goes with its value
+        elif before in ("-e", "--env") or word.startswith(("-e", "--env=")):
+            kept.append(match[1].removesuffix("="))  # a container then takes it from ours
+    return kept

@@ -97,6 +97,8 @@ def what_differs(a: RunConfig, b: RunConfig) -> dict[str, tuple[str, str]]:
     before, after = facts(a), facts(b)
     found = {key: (before.get(key) or "-", after.get(key) or "-") for key in before | after}
     found = {key: pair for key, pair in found.items() if pair[0] != pair[1] and not same.get(key)}
+    if not found and a.hidden_digest and b.hidden_digest and a.hidden_digest != b.hidden_digest:
+        return {"hidden words": (a.hidden_digest, b.hidden_digest)}
     if not found and a.fingerprint and b.fingerprint and a.fingerprint != b.fingerprint:
         return {"files that the command names, or hidden values": (a.fingerprint, b.fingerprint)}
     return found

@@ -29,6 +29,8 @@ def differences(new: RunConfig, old: RunConfig) -> list[str]:
         if old.command
         else (new.extra_args, old.extra_args),
     }
+    if new.hidden_digest and old.hidden_digest and new.hidden_digest != old.hidden_digest:
+        pairs["arguments"] = (new.hidden_digest, old.hidden_digest)
     return [name for name, (ours, theirs) in pairs.items() if ours != theirs]
 
 

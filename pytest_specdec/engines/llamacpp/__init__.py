@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_specdec.engines.llamacpp.arguments import meaning_of
+from pytest_specdec.engines.llamacpp.known import KNOWN
 from pytest_specdec.engines.llamacpp.repeat import (
     greedy_request,
     how_to_repeat,
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from pytest_specdec.suite.cells import Source
 
 __all__ = [
+    "KNOWN",
     "answers_at",
     "builds_between",
     "greedy_request",

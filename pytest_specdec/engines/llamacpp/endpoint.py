@@ -25,7 +25,7 @@ from pytest_specdec.errors import (
     SpecdecError,
     UnsupportedError,
 )
-from pytest_specdec.keys import hidden, shown_variables
+from pytest_specdec.keys import hidden, hidden_digest, shown_variables
 from pytest_specdec.machine.process import PORT, ServerProcess
 from pytest_specdec.models.source import Model
 from pytest_specdec.records import Finding, Launch
@@ -65,6 +65,7 @@ def launcher_of(
         description=replace(
             description,
             environment=shown_variables(invocation.environment, typed),
+            hidden_digest=hidden_digest(invocation.command),
             one_thread=invocation.has_one_thread,
         ),
         remarks=replace(remarks, holds_state=unprobed_features(invocation.given)),

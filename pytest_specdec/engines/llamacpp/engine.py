@@ -23,7 +23,7 @@ from pytest_specdec.engines.llamacpp.locate import default_build, find_build, fi
 from pytest_specdec.engines.llamacpp.own.remote import remote_launcher
 from pytest_specdec.engines.llamacpp.own.server import OwnServer
 from pytest_specdec.errors import SpecdecError, UnsupportedError
-from pytest_specdec.keys import hidden
+from pytest_specdec.keys import hidden, without_credentials
 from pytest_specdec.machine.device import Device
 from pytest_specdec.models.source import Model, ModelSource
 from pytest_specdec.remedies import remedy
@@ -135,7 +135,7 @@ class LlamaCpp:
             *settings.without_effect(cell, build.help),
             *examination.notes(cell, [model.header for model in models], build.help),
         ]
-        identity = _identity(build.id, hidden(command), extra)
+        identity = _identity(build.id, without_credentials(command), extra)
         return launcher_of(invocation, identity, description, Remarks(notes=notes))
 
     def examine(self, cells: Sequence[Cell], download: bool) -> Iterator[Diagnosis | Cell]:

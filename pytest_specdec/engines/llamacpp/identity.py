@@ -10,7 +10,7 @@ import platformdirs
 from pytest_specdec.cache import digest, file_sha256
 from pytest_specdec.engines.llamacpp.arguments import DRAFT_REPO, Arguments
 from pytest_specdec.engines.llamacpp.build import Build
-from pytest_specdec.keys import is_secret, matters
+from pytest_specdec.keys import is_credential, matters
 from pytest_specdec.records.runs import UNIDENTIFIED
 
 # What these name can change while the command stays the same.
@@ -28,7 +28,7 @@ def fingerprint(
     variables = {
         name: value
         for name, value in given.env.items()
-        if matters(name) or (name in typed and not is_secret(name))
+        if matters(name) or (name in typed and not is_credential(name))
     }
     words = [*(word for item in given.items for word in item.words), *variables.values()]
     names = {part for word in words for part in (word, *_LIST_SEPARATOR.split(word))}

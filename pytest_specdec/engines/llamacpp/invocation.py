@@ -13,11 +13,12 @@ from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.build import Build
 from pytest_specdec.engines.llamacpp.drafting import draft_limit
 from pytest_specdec.engines.llamacpp.memory import memory_needed
-from pytest_specdec.keys import Secrets, hidden
+from pytest_specdec.keys import hidden
 from pytest_specdec.machine import nvidia
 from pytest_specdec.machine.device import Device, ListsGpus, Memory
 from pytest_specdec.models.source import Model
 from pytest_specdec.records import Finding
+from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.shell import short_path
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.kinds import Kind

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_specdec.engines.llamacpp import routes
 from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.samplers import COIN, GREEDY
-from pytest_specdec.keys import API_KEY, HIDDEN, masked
+from pytest_specdec.keys import API_KEY, HIDDEN, masked, matters
 from pytest_specdec.shell import command_line, printable
 
 if TYPE_CHECKING:
@@ -127,10 +127,10 @@ def _launched(config: RunConfig) -> str:
     needed = [name for name, value in config.environment.items() if value == HIDDEN]
 
     def from_environment(variable: str, value: str) -> str:
-        needed.append(variable or "HIDDEN_PART")
+        needed.append(variable or f"HIDDEN_{len(needed) + 1}")
         return f"{_MARK}{needed[-1]}{_MARK}"
 
-    variables = [f"{n}={value}" for n, value in config.environment.items() if value != HIDDEN]
+    variables = [f"{n}={v}" for n, v in config.environment.items() if v != HIDDEN or matters(n)]
     words = [*variables, *config.command]
     if not any("{port}" in word for word in words):
         words += ["--port", "{port}"]

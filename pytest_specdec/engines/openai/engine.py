@@ -14,7 +14,7 @@ from pytest_specdec.engines.shared.openai_stream import (
 )
 from pytest_specdec.engines.shared.transport import Transport, understood
 from pytest_specdec.errors import RequestError, ServerError, SuiteError
-from pytest_specdec.keys import API_KEY
+from pytest_specdec.keys import API_KEY, shown_urls
 from pytest_specdec.prompts.routes import COMPLETIONS
 from pytest_specdec.records import Reply, Sampling
 from pytest_specdec.remedies import remedy
@@ -48,7 +48,7 @@ class Compatible:
             command=[],
             identity=Identity(build="OpenAI-compatible", arguments=[url]),
             placement=Placement.elsewhere(),
-            description=Description(build=url),
+            description=Description(build=shown_urls(url)),
             remarks=Remarks(notes=[_NOTE]),
         )
 
@@ -61,8 +61,8 @@ class Server:
             self.warm_up = self._warm_up()
         except (RequestError, ServerError) as error:
             raise ServerError(
-                f"{url} doesn't answer a streamed chat request: {error}. Check the address. A "
-                f"server with a key needs {API_KEY}, and one with several models needs "
+                f"{shown_urls(url)} doesn't answer a streamed chat request: {error}. Check the "
+                f"address. A server with a key needs {API_KEY}, and one with several models needs "
                 f"{remedy('--model', '`model`')}."
             ) from None
 

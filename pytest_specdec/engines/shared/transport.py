@@ -73,8 +73,8 @@ class Transport:
             _log.debug("%s%s: %.0f ms", self._url.netloc, path, took_ms)
         if response.status >= 300:
             content = _joined(pieces)
-            if self._key:  # some servers repeat a key that they refuse
-                content = content.replace(self._key.encode(), HIDDEN.encode())
+            for secret in filter(None, [self._key, self._url.path]):  # a refusal may repeat them
+                content = content.replace(secret.encode(), HIDDEN.encode())
             try:
                 problem = json.loads(content)["error"]
             except (ValueError, KeyError, TypeError, RecursionError):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_specdec.engines.vllm.arguments import Arguments, program_length
+from pytest_specdec.engines.vllm.known import KNOWN as KNOWN
 
 if TYPE_CHECKING:
     from pytest_specdec.engine import Engine, Place

@@ -15,7 +15,7 @@ from pytest_specdec.engines.vllm.command import Command, find_install
 from pytest_specdec.engines.vllm.launched import Start
 from pytest_specdec.engines.vllm.remote import remote_launcher
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.keys import hidden, shown_variables
+from pytest_specdec.keys import hidden, hidden_digest, shown_variables, without_credentials
 from pytest_specdec.machine import nvidia
 from pytest_specdec.machine.device import Device, Gpu
 from pytest_specdec.shell import command_line, short_path
@@ -83,7 +83,7 @@ class Vllm(Unprepared):
             timeout=timeout,
             say=self._say,
         )
-        words, version = hidden(command.runnable(self._folder)[0]), command.version(self._folder)
+        words, version = command.runnable(self._folder)[0], command.version(self._folder)
         program = " ".join(map(short_path, hidden(command.program))).removesuffix(" serve")
         build = f"{program} (vLLM {version})" if version else program
         slots = command.arguments.value("--max-num-seqs") or ""
@@ -91,9 +91,9 @@ class Vllm(Unprepared):
         to_paste, as_typed = _line(command), _line(typed.command)
         return Launcher(
             open=start,
-            command=words,
+            command=hidden(words),
             identity=Identity(
-                build=build, arguments=words, environment=shown_variables({}, command.variables)
+                build=build, arguments=without_credentials(words), environment=command.variables
             ),
             kind=drafting.kind_of(config),
             k_limit=drafting.k_of(config),
@@ -102,6 +102,7 @@ class Vllm(Unprepared):
             description=Description(
                 build=build,
                 extra_args=hidden([*cell.args, *args]),
+                hidden_digest=hidden_digest(words),
                 overrides={"ctx": 0},
                 environment=shown_variables(os.environ | command.variables, command.variables),
                 folder=short_path(str(self._folder)),

@@ -14,9 +14,10 @@ from pytest_specdec.engines.vllm.arguments import STEP_METRICS
 from pytest_specdec.engines.vllm.client import Client
 from pytest_specdec.engines.vllm.command import API_KEY, Command
 from pytest_specdec.errors import NoMemoryError, ServerError, SpecdecError
-from pytest_specdec.keys import Secrets, hidden
+from pytest_specdec.keys import hidden
 from pytest_specdec.machine.process import ServerProcess
 from pytest_specdec.records import Finding
+from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.shell import command_line
 
 _START_S = 3600  # it may have to fetch the model, and compile it

@@ -12,6 +12,7 @@ from pytest_specdec.engines.vllm.client import Client
 from pytest_specdec.engines.vllm.command import API_KEY
 from pytest_specdec.errors import RequestError, ServerError, SuiteError
 from pytest_specdec.keys import API_KEY as USUAL_KEY
+from pytest_specdec.keys import shown_urls
 from pytest_specdec.remedies import remedy
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Source
@@ -42,8 +43,8 @@ class Remote(Client):
             self.warm_up(expects_drafts=url == source.url)
         except (RequestError, ServerError) as error:
             raise ServerError(
-                f"{url} doesn't answer as vLLM does: {error}. Check the address, the key and "
-                f"{remedy('--model', '`model`')}."
+                f"{shown_urls(url)} doesn't answer as vLLM does: {error}. Check the address, the "
+                f"key and {remedy('--model', '`model`')}."
             ) from error
         self.needs_totals = True  # they show other people's requests
 
@@ -82,7 +83,7 @@ def remote_launcher(cell: Cell, source: Source, timeout: float | None) -> Launch
         identity=Identity(build=f"vLLM {version}", arguments=[url]),
         k_limit=both[url].started.k_limit,
         placement=Placement.elsewhere(),
-        description=Description(build=f"{url} (vLLM {version})"),
+        description=Description(build=f"{shown_urls(url)} (vLLM {version})"),
         remarks=Remarks(notes=[] if tell_defaults else [_NO_DEFAULTS]),
     )
 

@@ -20,8 +20,8 @@ from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.own.typed import Typed
 from pytest_specdec.engines.shared.container import RUNNERS
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.keys import Secrets
 from pytest_specdec.records import Finding
+from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.shell import command_line
 
 _LIKE_THEIR_FLAGS = (

@@ -16,6 +16,7 @@ from pytest_specdec.engines.llamacpp.endpoint import context_of, slots_of
 from pytest_specdec.engines.shared.sameness import PROBES, predict_otherwise
 from pytest_specdec.engines.shared.transport import Transport, understood
 from pytest_specdec.errors import RequestError, ServerError, SuiteError
+from pytest_specdec.keys import shown_urls
 from pytest_specdec.machine.process import FIRST_NOTICE_S
 from pytest_specdec.records import Launch
 from pytest_specdec.remedies import remedy
@@ -41,9 +42,9 @@ class Remote(Client):
             self.warm_up()
         except (RequestError, ServerError) as error:
             raise ServerError(
-                f"{url} doesn't answer as llama-server does: {error}. Check the address. A server "
-                "with a key needs LLAMA_API_KEY, and one with several models needs "
-                f"{remedy('--model', '`model`')}."
+                f"{shown_urls(url)} doesn't answer as llama-server does: {error}. Check the "
+                "address. A server with a key needs LLAMA_API_KEY, and one with several models "
+                f"needs {remedy('--model', '`model`')}."
             ) from error
         told = self.properties()
         self.started = Launch(
@@ -97,7 +98,9 @@ def remote_launcher(
     cell: Cell, source: Source, timeout: float | None, say: Callable[[str], None] = print
 ) -> Launcher:
     url = str(source.url if cell.speculation else source.baseline_url)
-    notice = Timer(FIRST_NOTICE_S, say, [f"specdec: waiting for {url}, which may be loading"])
+    notice = Timer(
+        FIRST_NOTICE_S, say, [f"specdec: waiting for {shown_urls(url)}, which may be loading"]
+    )
     notice.start()
     try:
         server = Remote(url, source, timeout)
@@ -114,5 +117,5 @@ def remote_launcher(
         identity=Identity(build=str(told), arguments=[url]),
         kind=UNKNOWN if cell.speculation else None,
         placement=Placement.elsewhere(),
-        description=Description(build=f"{url} ({told})" if told else url),
+        description=Description(build=f"{shown_urls(url)} ({told})" if told else shown_urls(url)),
     )

@@ -16,10 +16,11 @@ from pytest_specdec.engines.llamacpp.own.typed import Typed, names_the_server
 from pytest_specdec.engines.shared.as_typed import MAX_FILE_BYTES
 from pytest_specdec.engines.shared.container import RUNNERS
 from pytest_specdec.errors import ServerError, SuiteError
-from pytest_specdec.keys import Secrets, hidden
+from pytest_specdec.keys import hidden
 from pytest_specdec.machine.process import ServerProcess, listens
 from pytest_specdec.records import Finding
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
+from pytest_specdec.scrubbing import Secrets
 
 _PATIENCE_S, _POLL_S = 600, 0.005
 _SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD")

@@ -26,11 +26,12 @@ from pytest_specdec.engines.llamacpp.own.typed import Changes, Typed, edited, na
 from pytest_specdec.engines.llamacpp.own.wrapper import runnable
 from pytest_specdec.engines.shared.container import without_variables
 from pytest_specdec.errors import ModelError, SuiteError
-from pytest_specdec.keys import HIDDEN, Secrets, hidden, is_secret
+from pytest_specdec.keys import HIDDEN, hidden, is_credential, without_credentials
 from pytest_specdec.machine.device import Device
 from pytest_specdec.machine.process import PORT
 from pytest_specdec.models.header import part_names
 from pytest_specdec.models.source import Model
+from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.shell import runnable_line, short_path, without_home
 from pytest_specdec.suite import Cell, Suite
 from pytest_specdec.suite.cells import Source, Speculation
@@ -236,11 +237,11 @@ class OwnServer:
     def _identity(self, invocation: Invocation) -> Identity:
         build, options = self._build, self._help.options.values()
         words = invocation.command if build else invocation.command[1:]
-        shown = invocation.shown[1:] if build else invocation.shown
+        keyed = [*map(short_path, without_credentials(invocation.command))][1 if build else 0 :]
         paths = (self._folder / word for word in words[:_MOST_FILES])
         return Identity(
             build=build.id if build else digest(sorted(option.text for option in options)),
-            arguments=[*shown, *map(str, self._typed.filters.items())],
+            arguments=[*keyed, *map(str, self._typed.filters.items())],
             named_files=[file_sha256(path) for path in filter(os.path.isfile, paths)],
             environment=_keyed_variables(invocation.environment, self._typed.env),
         )
@@ -292,14 +293,14 @@ class OwnServer:
         if not changes:
             return None
         if self._typed.diff:
-            return secrets.scrubbed(self._typed.diff(changes))
+            return secrets.without_values(self._typed.diff(changes))
         return f"- {self._to_paste(_Edit())}\n+ {to_paste}"
 
 
 def _keyed_variables(env: dict[str, str], typed: dict[str, str]) -> dict[str, str]:
     """For the run's key, which a new API key leaves as it is."""
     return {
-        name: HIDDEN if is_secret(name) else without_home(value)
+        name: HIDDEN if is_credential(name) else without_home(value)
         for name, value in env.items()
         if name.startswith(("LLAMA_", "GGML_", "CUDA_VISIBLE")) or name in typed
     }

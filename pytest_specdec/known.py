@@ -1,0 +1,87 @@
+"""What we know of a program's command line, and of the programs that a server is started by."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+_NOTHING = "(?!)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Known:
+    """An engine offers one as `KNOWN`. Each string is a pattern for a whole word."""
+
+    program: str  # its name, without folder or extension
+    subcommands: str = _NOTHING
+    switches: str = _NOTHING  # flags that take no value
+    settings: str = _NOTHING  # flags whose value may be shown
+    assigners: str = _NOTHING  # flags whose value is NAME=VALUE
+    scripts: str = _NOTHING  # flags whose value is a shell's script
+    operand: str = _NOTHING  # its first word that belongs to no flag
+    is_wrapper: bool = False  # it runs the command that follows
+    values: str = _NOTHING  # a setting's values that are unmistakable, even after a script
+    variables: str = _NOTHING  # those that change a measurement
+    text_variables: str = _NOTHING  # those of them whose value may be shown, whatever it is
+    # From a flag to the variable that does the same. They change no measurement.
+    credentials: Mapping[str, str] = field(default_factory=dict)
+    key_files: str = _NOTHING  # flags and variables that name a file of API keys
+
+
+def any_of(text: str) -> str:
+    """A pattern for any of these patterns, which white space parts."""
+    return "|".join(text.split())
+
+
+def fits(pattern: str, word: str) -> bool:
+    return bool(re.fullmatch(pattern, word))
+
+
+SYSTEM = Known(
+    program=any_of("env export exec nohup setsid sudo time"),
+    switches="-i",
+    settings="-u",
+    is_wrapper=True,
+    variables=any_of(r"""
+        (G?OMP|KMP|HSA|ROCBLAS|RADV|SYCL)_\w+ \w+_(VISIBLE_DEVICES|NUM_THREADS)
+        CUDA_(DEVICE_ORDER|LAUNCH_BLOCKING|MODULE_LOADING|SCALE_LAUNCH_QUEUES)
+        (DY)?LD_(LIBRARY_PATH|PRELOAD) AMD_VULKAN_ICD VK_(ICD_FILENAMES|DRIVER_FILES)
+        ONEAPI_DEVICE_SELECTOR
+    """),
+    text_variables=any_of(r"""
+        OMP_(PROC_BIND|PLACES|WAIT_POLICY) GOMP_CPU_AFFINITY KMP_AFFINITY RADV_PERFTEST
+        \w+_VISIBLE_DEVICES CUDA_\w+ (DY)?LD_\w+ AMD_VULKAN_ICD VK_\w+ ONEAPI_DEVICE_SELECTOR
+    """),
+)
+WRAPPERS = (
+    SYSTEM,
+    Known(
+        program=any_of("sh bash dash zsh pwsh powershell"),
+        scripts="-[a-z]*c|-Command",
+        switches="-[eux]+",
+        is_wrapper=True,
+    ),
+    Known(program=r"python[\d.]*|uvx?", subcommands="run", switches="-[mu]", is_wrapper=True),
+    Known(program="ssh", switches="-t+", settings="-[Lp]", operand=r"[\w.-]+", is_wrapper=True),
+    Known(program="cd", operand=".+"),
+    Known(
+        program=any_of("nice taskset numactl"),
+        switches="-l|--localalloc",
+        settings="-[cnCNmi]|--(cpu-list|cpunodebind|physcpubind|membind|interleave|preferred)",
+        operand=r"0x[\da-f]+|\d+",
+        is_wrapper=True,
+    ),
+    Known(
+        program=r"(docker|podman|nerdctl)(-compose)?",
+        subcommands=any_of("run container compose up"),
+        switches=any_of("""
+            -[ditqP]+ --(rm|init|privileged|read-only|replace|detach|interactive|tty|quiet)
+        """),
+        settings=any_of("""
+            -[fmpuvw] --(name|publish|volume|mount|workdir|user|file|env-file|entrypoint|restart)
+            --(gpus|device|runtime|network|net|ipc|shm-size|ulimit|memory|memory-swap|cpus)
+            --(cpuset-cpus|cpuset-mems|group-add|cap-add|security-opt|platform|pull|profile)
+        """),
+        assigners="-e|--env",
+        operand=r"[a-z\d][\w./:-]*(@sha256:\w+)?",  # the image
+    ),
+)
