@@ -1,18 +1,26 @@
 """A key is used, and shown nowhere."""
 
+import json
 import random
 import shlex
 import string
 import tomllib
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from pytest_specdec.analysis.change.stored import differences
 from pytest_specdec.engines.llamacpp.help_text import Help
 from pytest_specdec.engines.llamacpp.own.preset import Preset
 from pytest_specdec.engines.llamacpp.own.swap import Swap
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.keys import Secrets, hidden, without_secrets
-from tests.support.lab import DRAFTING
+from pytest_specdec.jobs.baselines import read_baseline
+from pytest_specdec.keys import hidden, hidden_digest, shown_variables
+from pytest_specdec.scrubbing import Secrets
+from pytest_specdec.suite import load_suite
+from pytest_specdec.suite.writing import suite_text
+from tests.support.lab import DRAFTING, PLAIN, serving
 from tests.support.standin import help_text
 
 KEY = "zq7planted"
@@ -29,11 +37,23 @@ PLACES = [
     "vllm serve m --api-key {key} {key} --port 1",
     """vllm serve m --connector '{{"password": "{key}"}}'""",
     "./serve.sh --auth-token={key}",
+    "./serve.sh {key} {key}= -p{key} -t {key} -m {key} -a {key} --new {key}",
+    "./serve.sh docker {key} vllm {key}",
+    "./serve.sh -H 'X-Api-Key: {key}' --header 'Authorization: Basic {key}'",
+    "./serve.sh https://127.0.0.1/{key}/llama-server",
+    "llama-server --new={key} --newer {key} {key} -mu https://127.0.0.1/{key}/m.gguf",
+    "docker run --new image {key}",
+    "docker run --label {key} image -a {key}",
+    "VLLM_NEW={key} LLAMA_ARG_NEW={key} llama-server",
     "./serve.sh -H 'Authorization: Bearer {key}'",
     "llama-server -mu 'https://{key}:{key}@127.0.0.1/m.gguf?a=1&{name}={key}'",
     "LLAMA_ARG_MODEL_URL=https://127.0.0.1/m.gguf?{key} llama-server",
     """llama-server --mcp-servers-json '{{"{name}": "{key}"}}'""",
 ]
+
+
+def suite_of(words):
+    return suite_text({"name": "t", "command": words}, {}, None, Path())
 
 
 def planted(place, rng):
@@ -51,7 +71,8 @@ def test_a_planted_key_is_in_no_command_log_or_suite(place, shell):
         line = planted(place, random.Random(seed))
         words = ["sh", "-c", line] if shell else shlex.split(line)
         assert KEY not in " ".join(hidden(words))
-        assert KEY not in " ".join(without_secrets(words)[0])
+        assert hidden(hidden(words)) == hidden(words)
+        assert KEY not in suite_of(words)[0]
         assert KEY not in Secrets(words, {}).scrubbed(f"+ {line}")
 
 
@@ -75,11 +96,50 @@ def test_settings_are_shown_as_typed():
 
 
 def test_the_suite_takes_what_it_lost_from_the_environment():
-    typed = "A=1 GGML_B=2 docker run -e C=3 image sh -c 'D=4 serve --api-key 5' -hft 6"
-    kept = """GGML_B=2 docker run -e C image sh -c 'D="$D" serve --api-key "$LLAMA_API_KEY"'"""
-    words, variables = without_secrets(shlex.split(typed))
-    assert words == shlex.split(kept)
+    typed = "A=1 GGML_B=2 docker run -e C=3 image sh -c 'D=4 ./serve --api-key 5' -hft 6"
+    kept = """GGML_B=2 docker run -e C image sh -c 'D="$D" ./serve --api-key "$LLAMA_API_KEY"'"""
+    text, variables = suite_of(shlex.split(typed))
+    assert shlex.split(tomllib.loads(text)["target"][0]["command"]) == shlex.split(kept)
     assert set(variables) == {"A", "C", "D", "LLAMA_API_KEY", "HF_TOKEN"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "'/my models/llama-server' -m 'a b.bin' -ngl 99 -fa on --jinja -ctk q8_0 -a coder -n -1",
+        "llama serve -hf org/model:Q4_K_M --spec-type draft-mtp --spec-draft-n-max 3",
+        "env -u X CUDA_VISIBLE_DEVICES=GPU-1a taskset -c 0-3 numactl -i all ./llama-server -m a",
+        "docker run --rm --gpus all -v /m:/m -p {port}:8080 -e LLAMA_ARG_CTX_SIZE=4096 "
+        "ghcr.io/ggml-org/llama.cpp:server-cuda -m /m/a.gguf --host 0.0.0.0",
+        "./serve.sh {port} -m a.gguf -c 4096 --spec-type ngram-mod,draft-mtp",
+        """vllm serve org/model -tp 2 --max_model_len=4096 -sc '{"method": "ngram"}'""",
+        "python -m vllm.entrypoints.openai.api_server --model org/model -sc.method ngram",
+        """sh -c 'cd /m && exec ./llama-server --port {port} "$@"' - -m a.gguf""",
+    ],
+)
+def test_an_ordinary_command_is_shown_whole(line):
+    assert hidden(shlex.split(line)) == shlex.split(line)
+
+
+def test_a_variable_of_a_known_family_shows_only_a_plain_value():
+    given = {"GGML_NEW": "1", "VLLM_NEW": KEY, "VLLM_API_KEY": "1234", "OTHER": "1"}
+    assert shown_variables(given, {}) == {"GGML_NEW": "1", "VLLM_NEW": "***"}
+
+
+def test_a_log_loses_inherited_values_and_the_key_of_a_header():
+    secrets = Secrets(["./serve.sh", "-H", f"X-Api-Key: {KEY}1"], {"ANY": f"{KEY}2"})
+    assert secrets.scrubbed(f"sent {KEY}1 and {KEY}2 at n=3") == "sent *** and *** at n=3"
+
+
+def test_a_suite_gets_its_words_back_from_the_environment(tmp_path, monkeypatch):
+    words = ["./serve.sh", "it's a key", "--new=2", "-m", "a.gguf"]
+    text, variables = suite_of(words)
+    (path := tmp_path / "specdec.toml").write_text(text)
+    with pytest.raises(SuiteError, match=r"SPECDEC_WORD_1.*Set that variable"):
+        load_suite(str(path))
+    for name, value in zip(variables, ["it's a key", "2"], strict=True):
+        monkeypatch.setenv(name, value)
+    assert list(load_suite(str(path)).target[0].command) == words
 
 
 def test_the_first_of_several_keys_is_sent():
@@ -156,6 +216,70 @@ def test_no_output_of_a_run_holds_a_key(lab, monkeypatch, command, source):
     assert KEY in " ".join(lab.journal("start")[-1]["arguments"])
     assert list(lab.out.rglob("server.log"))
     assert KEY not in output + lab.everything_stored()
+
+
+FORMS = ["-H", f"X-Api-Key: {KEY}1", "--header", f"Authorization: Basic {KEY}2"]
+FORMS += [f"https://127.0.0.1/{KEY}3/hook", f"{KEY}4"]
+
+
+@pytest.mark.parametrize("passes_its_port", [True, False])
+def test_nothing_that_a_script_is_given_is_in_any_output(lab, passes_its_port):
+    script = lab.folder / "serve.sh"
+    script.write_text(f'#!/bin/sh\nset -x\necho "$@"\nshift 6\nexec {DRAFTING[0]} "$@"\n')
+    script.chmod(0o755)
+    lab.build(swaps={"9": 2})
+    lab.prompts(4)
+    port = ["--port", "{port}"] * passes_its_port
+    output = lab.check("-v", "--", "./serve.sh", *FORMS, *port, *DRAFTING[1:])[1]
+    assert list(lab.out.rglob("worst-case.sh"))
+    assert "./serve.sh" in (lab.out / "cells" / "asked.jsonl").read_text()
+    assert KEY not in output + lab.everything_stored()
+    output = lab.specdec("init", "new", "--", "./serve.sh", *FORMS)[1]
+    assert KEY not in output + (lab.folder / "new" / "specdec.toml").read_text()
+
+
+def test_a_repeat_script_takes_each_hidden_word_from_the_environment(lab):
+    lab.build(swaps={"9": 2})
+    lab.prompts(4)
+    lab.check("--", *DRAFTING, "--new", f"{KEY}1", "--newer", f"{KEY}2")
+    script = next(lab.out.rglob("worst-case.sh")).read_text()
+    assert '--new "$HIDDEN_1" --newer "$HIDDEN_2"' in script
+    assert KEY not in lab.everything_stored()
+
+
+def test_the_path_of_a_url_is_in_no_output(lab):
+    with serving(*DRAFTING) as url:
+        output = lab.check("-v", "--url", f"{url.removeprefix('http://')}/{KEY}")[1]
+    assert "/***" in output
+    assert KEY not in output + lab.everything_stored()
+
+
+def test_a_hidden_word_parts_runs_and_a_new_key_does_not(lab):
+    lab.prompts(4)
+    counts = []
+    for value, key in [("1", "one"), ("1", "two"), ("2", "two")]:
+        lab.check("--", *DRAFTING, "--new", value, "--api-key", key)
+        counts.append(len(list(lab.out.glob("runs/*/config.json"))))
+    assert counts == [2, 2, 4]
+
+
+def test_a_baseline_that_shows_a_word_matches_only_that_word(lab):
+    """As earlier releases wrote them."""
+    lab.prompts(4)
+    lab.suite(drafters="", target=f'command = "{shlex.join(DRAFTING)} --new {KEY}"')
+    lab.run()
+    lab.specdec("baseline", lab.out, "saved")
+    path = lab.folder / "saved" / "baseline.json"
+    stored = json.loads(path.read_text().replace("***", KEY))
+    for cell in stored["cells"]:
+        cell["config"]["hidden_digest"] = None
+    path.write_text(json.dumps(stored))
+    old = read_baseline(path).cells[-1].config
+    new = read_baseline(lab.out).cells[-1].config
+    assert KEY not in str(old)
+    assert differences(new, old) == []
+    other = replace(new, hidden_digest=hidden_digest([*PLAIN, "--new", "other"]))
+    assert differences(other, old) == ["arguments"]
 
 
 def test_the_suite_that_init_writes_holds_no_key(lab):

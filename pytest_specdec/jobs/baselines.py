@@ -1,5 +1,6 @@
 """A results folder as the old side of a gate, and the small file that stands in for one."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_specdec.analysis.cell.result import cell_result
@@ -7,6 +8,7 @@ from pytest_specdec.analysis.change.stored import stored_cell
 from pytest_specdec.errors import StoreError
 from pytest_specdec.records import StoredBaseline
 from pytest_specdec.store import Index, LocalFiles, Store
+from pytest_specdec.store.hiding import hidden_config
 
 BASELINE = "baseline.json"
 AGAINST = "against.json"  # a gate's own copy of its stored baseline
@@ -22,13 +24,14 @@ def read_baseline(path: Path) -> StoredBaseline:
     if file != path and not file.exists():
         return _baseline_of(path)
     if stored := Store(LocalFiles(file.parent)).load(file.name, StoredBaseline):
-        return stored
+        cells = [replace(cell, config=hidden_config(cell.config)) for cell in stored.cells]
+        return replace(stored, cells=cells)
     raise StoreError(f"{file} is damaged, or is not a baseline. Run `specdec baseline RESULTS`.")
 
 
 def save_baseline(results: Path, destination: Path) -> Path:
     file = _baseline_file(destination)
-    Store(LocalFiles(file.parent)).save(file.name, _baseline_of(results))
+    Store(LocalFiles(file.parent, private=False)).save(file.name, _baseline_of(results))
     return file
 
 

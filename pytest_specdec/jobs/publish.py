@@ -19,6 +19,7 @@ from pytest_specdec.report.writing import write_reports
 from pytest_specdec.shell import short_path
 from pytest_specdec.store import Index, LocalFiles, Store
 from pytest_specdec.store.folder import damaged
+from pytest_specdec.store.hiding import hidden_asked
 from pytest_specdec.suite import Suite
 
 HISTORY, _ASKED = "history.jsonl", "cells/asked.jsonl"
@@ -35,7 +36,7 @@ def read_summary(folder: Path) -> Summary:
     stored = store.load(AGAINST, StoredBaseline)
     if {entry.side for entry in entries if entry.gate} == {"new"} and stored is None:
         raise damaged(AGAINST)
-    asked = {own.session: own for own in store.read_lines(_ASKED, Asked)[0]}
+    asked = {own.session: hidden_asked(own) for own in store.read_lines(_ASKED, Asked)[0]}
     return replace(summarise(entries, store.needed_run, stored), asked=asked)
 
 
@@ -53,15 +54,15 @@ def publish(folder: Path, history: Path | None = None) -> Summary:
     """Writes every report. A finished gate joins the history, once."""
     summary = read_summary(folder)
     if summary.gate:
-        points = _history(summary.gate, summary.suite, history or folder / HISTORY)
+        points = _history(summary.gate, summary.suite, history or folder / HISTORY, not history)
         summary = replace(summary, gate=summary.gate.with_history(points))
     write_reports(summary, Store(LocalFiles(folder)))
     return summary
 
 
-def _history(gate: GateResult, suite: str, path: Path) -> list[GatePoint]:
+def _history(gate: GateResult, suite: str, path: Path, private: bool) -> list[GatePoint]:
     """Suites may share the file, and have cells of the same id."""
-    store = Store(LocalFiles(path.parent))
+    store = Store(LocalFiles(path.parent, private))
     points = [p for p in store.read_lines(path.name, GatePoint)[0] if p.suite in (None, suite)]
     old, new = gate.old, gate.new
     if not (gate.finished and old and new) or any(p.session == new.session for p in points):

@@ -9,6 +9,7 @@ from filelock import FileLock, Timeout
 
 from pytest_specdec.errors import StoreError
 from pytest_specdec.remedies import remedy
+from pytest_specdec.store import privacy
 
 
 class Files(Protocol):
@@ -27,8 +28,11 @@ class Files(Protocol):
 
 
 class LocalFiles:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, private: bool = True) -> None:
+        """What isn't `private` is the user's to commit."""
+        self.root, self._is_private = root, private
+        self._opener = privacy.opener if private else None
+        self._prepared: set[Path] = set()
 
     def read(self, name: str) -> bytes:
         with self._at(name) as path:
@@ -36,15 +40,16 @@ class LocalFiles:
 
     def write(self, name: str, data: bytes) -> None:
         with self._at(name) as path:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self._prepare(path)
             partial = path.with_name(f".{path.name}.partial")
-            partial.write_bytes(data)
+            with open(partial, "wb", opener=self._opener) as file:
+                file.write(data)
             partial.replace(path)
 
     def append(self, name: str, data: bytes) -> None:
         with self._at(name) as path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("a+b") as file:
+            self._prepare(path)
+            with open(path, "a+b", opener=self._opener) as file:
                 if size := file.tell():
                     file.seek(size - 1)
                     data = data if file.read(1) == b"\n" else b"\n" + data
@@ -62,8 +67,8 @@ class LocalFiles:
     def locked(self) -> Iterator[None]:
         """Held by the one run that may write here. The system frees it when that run dies."""
         with self._at(".lock") as path:
-            self.root.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(path)
+            self._prepare(path)
+            lock = FileLock(path, mode=0o600)
             try:
                 lock.acquire(blocking=False)
             except Timeout as error:
@@ -75,6 +80,14 @@ class LocalFiles:
             yield
         finally:
             lock.release()
+
+    def _prepare(self, path: Path) -> None:
+        if self._is_private and not self._prepared:
+            privacy.close_earlier_results(self.root)
+        if self._is_private and not (path in self._prepared and path.exists()):
+            privacy.make_room_for(path, self.root)
+            self._prepared.add(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
     def _at(self, name: str) -> Iterator[Path]:
