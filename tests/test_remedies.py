@@ -46,6 +46,8 @@ PRINTED_BY = {
     "jobs/bug_report.py": ["bisect"],
     "jobs/bisect.py": ["bisect"],
     "engines/llamacpp/repeat.py": [],  # shell scripts, with other programs' options
+    "engines/llamacpp/known.py": [],  # patterns, which are never printed
+    "engines/vllm/known.py": [],
 }
 COMMAND = re.compile(r"(?:^|(?<=`)|(?<=: ))(?:specdec|pytest) (?!stopped)[^`\n]+")
 
