@@ -21,8 +21,8 @@ inputs:
     description: The results folder.
     default: reports/gate
   strict:
-    description: Fail on an inconclusive cell too.
-    default: "false"
+    description: Fail when the gate is undecided. With "false", only a regression or a failure does.
+    default: "true"
 
 outputs:
   comment:
@@ -76,7 +76,7 @@ runs:
         export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         words=(--server "$SERVER" --against "$AGAINST" --suite "$SUITE" --budget "$BUDGET" --out "$OUT")
         if [ -n "$TOLERANCE" ]; then words+=(--tolerance "$TOLERANCE"); fi
-        if [ "$STRICT" = true ]; then words+=(--strict); fi
+        if [ "$STRICT" = false ]; then words+=(--no-strict); fi
         "$RUNNER_TEMP/specdec-venv/bin/specdec" gate "${words[@]}" \
           --history "$RUNNER_TEMP/specdec-history/history.jsonl"
     - name: Save the history

@@ -1,3 +1,4 @@
+import math
 import os
 from contextlib import nullcontext
 
@@ -34,6 +35,7 @@ def own_environment(request, tmp_path_factory, monkeypatch):
         # These tests assert on no time, so several may run at once, with a thread for each server.
         monkeypatch.setattr("pytest_specdec.machine.device.fast_cores", lambda _: 1)
         monkeypatch.setenv("LLAMA_ARG_THREADS", "1")
+        monkeypatch.setattr("pytest_specdec.machine.telemetry._FOREIGN_CPU_SHARE", math.inf)
         monkeypatch.setattr(
             "pytest_specdec.machine.device.Device.reserved", lambda *_: nullcontext()
         )

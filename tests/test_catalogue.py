@@ -24,8 +24,12 @@ def sample():
 
 @pytest.mark.parametrize(("fault", "path"), list(sample()))
 def test_every_fault_is_convicted_and_every_sound_server_passes(lab, fault, path):
-    assert catalogue.run(lab, fault, path) in (catalogue.CAUGHT, catalogue.PASSED)
+    outcome = catalogue.run(lab, fault, path)
+    assert not catalogue.is_wrong(fault, path, outcome), outcome
 
 
 def test_a_product_that_never_answers_fails_the_catalogue():
-    assert all(catalogue.is_wrong(*case, catalogue.UNSURE) for case in catalogue.cases())
+    excused = {
+        case[0] for case in catalogue.cases() if not catalogue.is_wrong(*case, catalogue.UNSURE)
+    }
+    assert excused == {"rare stalls"}

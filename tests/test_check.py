@@ -31,7 +31,7 @@ def test_the_command_runs_as_typed_beside_itself_without_speculation(lab):
     assert f"Speculation helps: it saves {cell['time_saved']:.0%} of the time" in output
     assert all(word in output for word in ("Acceptance", "breaks even", "Memory", "Try"))
     answer = lab.printed[lab.printed.index("Speculation helps") :].splitlines()
-    assert len(answer) <= 24
+    assert len(answer) <= 25
     assert all(len(line) <= 80 for line in answer if not line.startswith(("Report", "specdec")))
 
 

@@ -69,7 +69,7 @@ def test_a_crash_that_a_retry_got_past_is_told(lab):
     lab.faults(cell={"on": "<5>", "do": "crash", "once": True})
     (finding,) = lab.run()[CELL]["findings"]
     assert "GGML_ASSERT" in finding["message"]
-    assert not finding["fails"]
+    assert finding["fails"]
 
 
 def stream(**timings):

@@ -228,7 +228,7 @@ def test_exit_statuses_of_the_command(lab):
     assert statuses(broken) == (1, 125)
     assert statuses(lab.build("dead", wont_start_with="-m")) == (1, 125)
     assert statuses("never-built") == (4, 125)
-    assert statuses("build", "--budget", "0.001s") == (0, 125)
+    assert statuses("build", "--budget", "0.001s") == (5, 125)
     assert statuses("build", "--suite", "nope") == (4, 128)
 
 

@@ -62,7 +62,7 @@ def test_a_command_that_does_not_start_is_named(lab, side):
     lab.build(wont_start_with="q8_0")
     commands = {"first": PLAIN, "second": PLAIN} | {side: [*PLAIN, "-ctk", "q8_0"]}
     status, output = versus(lab, **commands)
-    assert status == 1
+    assert status == 4
     assert f"The {side} command can't be measured" in output
     assert "tensor 'blk.0' is missing" in output
     assert lab.read("versus.json")[side]["status"] == "failed"

@@ -27,11 +27,12 @@ def test_synthetic_prompts_match_their_real_ones_in_length(lab):
 
 
 def verdict_of(rng, bias):
-    def record(name, variant, mean):
+    def record(name, variant, mean, origin=""):
         accepted = int(np.clip(rng.normal(mean, 8), 0, 62))
         counts = {"predicted_n": 64, "token_count": 64, "draft_n_accepted": accepted}
         return Record(
             prompt=name,
+            origin=origin,
             variant=variant,
             block="",
             launch="",
@@ -42,7 +43,9 @@ def verdict_of(rng, bias):
         )
 
     records = [record(str(i), "real", 32) for i in range(44)]
-    records += [record(f"{i}@{s}", f"random:{s}", 32 + bias) for i in range(44) for s in range(4)]
+    records += [
+        record(f"{i}@{s}", f"random:{s}", 32 + bias, str(i)) for i in range(44) for s in range(4)
+    ]
     return synthetic_gaps([(record, record) for record in records])[0].verdict
 
 

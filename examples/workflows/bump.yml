@@ -27,6 +27,7 @@ jobs:
         with:
           server: ${{ steps.builds.outputs.new }}
           against: ${{ steps.builds.outputs.old }}
+          # Only Ship lets the bump through. Set strict to "false" to pass an undecided gate too.
       - name: Comment
         if: ${{ !cancelled() && hashFiles('reports/gate/ci/comment.md') != '' && !github.event.pull_request.head.repo.fork }}
         env:

@@ -25,6 +25,8 @@ jobs:
           server: github:latest
           against: ${{ steps.builds.outputs.old }}
           budget: 40m
+          # Nothing waits on this job, so a night that is too noisy to decide raises no alarm.
+          strict: "false"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -122,6 +122,8 @@ def is_wrong(fault, path, outcome):
 
 
 def can_tell(fault, path):
+    if fault == "rare stalls":  # a gate this short times too few rounds, and ends undecided
+        return False
     if path.command == "openai-url":  # text alone shows neither a fair draw nor a late near-tie
         return not path.sampled and fault in PLAIN_IN_TEXT
     if path.command.startswith("vllm") and path.tools:  # its grammar can't be asked about

@@ -27,6 +27,8 @@ def damaged_part(reply: Reply, base: Reply, spelt: str, body: str) -> Divergence
     for name in ("text", "reasoning"):
         if not _is_spelt_by(reply.received[name], spelt):
             return damage(name, reply.received[name], spelt)
+    if (place := _opening_part(reply)) != _opening_part(base) and _open_alike(reply, base):
+        return damage(place, reply.received[place], base.received[place])
     said = reply.received["reasoning"] + reply.received["text"]
     if not reply.received["tool calls"] and _lost_letters(said, body):
         return damage("text", said, body)
@@ -35,6 +37,18 @@ def damaged_part(reply: Reply, base: Reply, spelt: str, body: str) -> Divergence
     if reply.stop == base.stop and ours != theirs and not has_calls:
         return damage("finish reason", ours, theirs)
     return None
+
+
+def _opening_part(reply: Reply) -> str:
+    return "reasoning" if reply.received["reasoning"] else "text"
+
+
+def _open_alike(reply: Reply, base: Reply) -> bool:
+    """Their first words come from the same tokens, so those belong in the same part."""
+    shared = reply.text[: shared_length(reply.text, base.text)].rstrip()
+    ours, theirs = (own.received[_opening_part(own)] for own in (reply, base))
+    words = ours[: shared_length(ours, theirs)].rstrip()
+    return bool(words) and shared.endswith(words)
 
 
 def damage(part: str, ours: str, theirs: str) -> Divergence:

@@ -15,11 +15,12 @@ from pytest_specdec.engines.llamacpp.own.typed import Typed
 from pytest_specdec.engines.llamacpp.written_files import OUTPUTS, Latch, OutOfReachError, writer_in
 from pytest_specdec.engines.shared.as_typed import MAX_FILE_BYTES
 from pytest_specdec.errors import ServerError, SuiteError
-from pytest_specdec.keys import Secrets, hidden
+from pytest_specdec.keys import hidden
 from pytest_specdec.machine.process import ServerProcess, listens
 from pytest_specdec.machine.running_servers import OUR_MARK, RUNNERS, is_script, names_the_server
 from pytest_specdec.records import Finding
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
+from pytest_specdec.scrubbing import Secrets
 
 _PATIENCE_S, _POLL_S = 600, 0.005
 _NOT_THE_SCRIPTS = ("_", "SHLVL", "PWD", "OLDPWD", OUR_MARK)
