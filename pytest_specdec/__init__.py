@@ -1,15 +1,11 @@
 """Measure speculative decoding in llama.cpp, as pytest tests or from Python."""
 
-import sys
 from typing import TYPE_CHECKING
-
-from pytest_specdec.moved import MovedModules
 
 if TYPE_CHECKING:
     from pytest_specdec.api import Results, SpecdecError, load, run
 
 __all__ = ["Results", "SpecdecError", "load", "run"]
-sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> object:

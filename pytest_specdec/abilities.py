@@ -13,7 +13,7 @@ import psutil
 from pytest_specdec.cache import Download
 from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.records import Finding, Launch, Reply, RunConfig, Slice
+from pytest_specdec.records import Finding, Launch, Reply, RunConfig
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Source
 
@@ -103,10 +103,9 @@ class GivesLogprobs(Tokenizes, Protocol):
 
 @runtime_checkable
 class TimesRounds(Tokenizes, Protocol):
-    """The server's own clock, by round. That unlocks slices and the cost of a pass."""
+    """Its own clock times a single pass. That unlocks the cost of one, and a gate's threads."""
 
-    def time_slice(self, request: Request) -> tuple[Slice, list[int]]:
-        """The time of each round, without `launch` and `turn`; and the tokens, up to any end."""
+    clocks_rounds: bool
 
 
 @runtime_checkable
@@ -114,7 +113,6 @@ class Watched(Protocol):
     """Its life can be seen. That unlocks memory figures, and tells a crash from a refusal."""
 
     started: Launch
-    deadline: float | None  # the budget's, after which a silent server is given less time
 
     def processes(self) -> list[psutil.Process]:
         """None of a server that somebody else started."""

@@ -29,7 +29,9 @@ class Request:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the server's own for the rest
     cached: bool = False
     greedy: bool = False  # with none of the server's own samplers
+    users: int = 1  # whose requests are sent at once, with this one
     # The rest come only with `ids`.
+    clocked: bool = False  # the reply has each round's time, on a server that `TimesRounds`
     coin_seed: int | None = None  # each token is a coin toss between the two likeliest
     stop: tuple[str, ...] = ()
     pattern: str | None = None  # a class of characters that the reply is held to

@@ -5,7 +5,6 @@ from itertools import count
 import pytest
 
 from pytest_specdec.measure import crowd
-from pytest_specdec.measure.stop_rules.pace import Pace
 from pytest_specdec.prompts.prompt import Prompt
 
 

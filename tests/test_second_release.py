@@ -4,13 +4,11 @@ tests/data/cf9fad3 is that release's own output, with its folder's name changed 
 never regenerated. `real-check` is from a real server, and the rest from the stand-in.
 """
 
-import importlib
 import json
 import shutil
 
 import pytest
 
-from pytest_specdec.moved import HOMES
 from tests.support.lab import CELL, DRAFTING, ROOT
 from tests.test_format1 import assert_holds, on_the_frozen_machine
 
@@ -63,9 +61,3 @@ def test_its_recorded_traffic_replays(frozen):
     assert frozen.check("--prompts", "traffic.jsonl", "--", *DRAFTING)[0] == 0
     assert frozen.own()["n"] == 6
     assert frozen.own()["conversations"] == 3
-
-
-@pytest.mark.parametrize("old", HOMES)
-def test_a_module_that_moved_keeps_its_old_name(old):
-    module = importlib.import_module(f"pytest_specdec.{old}")
-    assert module is importlib.import_module(f"pytest_specdec.{HOMES[old]}")

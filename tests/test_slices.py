@@ -6,11 +6,9 @@ from contextlib import closing
 import psutil
 import pytest
 
-from pytest_specdec.analysis.speed.slices import round_costs
 from pytest_specdec.jobs.job import scratch_job
 from pytest_specdec.jobs.options import Options
 from pytest_specdec.jobs.session import Session
-from pytest_specdec.records import Slice
 from pytest_specdec.suite import cells_of, load_suite
 from tests.support.lab import CELL, DRAFTING, wait_for
 

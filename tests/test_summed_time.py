@@ -10,8 +10,6 @@ from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.change.changes import Changes
 from pytest_specdec.analysis.change.gate_rule import GateCell, judge_group
 from pytest_specdec.analysis.speed.figures import cell_figures
-from pytest_specdec.analysis.speed.slices import round_costs
-from pytest_specdec.analysis.speed.speedup import wall_gain
 from pytest_specdec.jobs.bisect import Bisection, _place
 from pytest_specdec.jobs.bug_report import conclusion
 from pytest_specdec.records import GateRule

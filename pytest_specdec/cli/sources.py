@@ -61,7 +61,9 @@ def source_options(function: _F) -> _F:
 
 
 def traffic_options(function: _F) -> _F:
-    function = click.option("--max-tokens", type=int, help="The longest reply [256].")(function)
+    function = click.option(
+        "--max-tokens", type=int, help="The longest reply to time [its real length; 256 in a gate]."
+    )(function)
     help_text = "A prompt file or set. May be repeated [agent, for your own server]."
     return click.option("--prompts", multiple=True, help=help_text)(function)
 

@@ -16,9 +16,8 @@ from pytest_specdec.suite.cells import with_baselines
 
 if TYPE_CHECKING:
     from pytest_specdec.jobs.session import Session
-    from pytest_specdec.jobs.tune import Tuning
+    from pytest_specdec.jobs.tune import Standing, Tuning
     from pytest_specdec.jobs.tune_users import UsersTuner
-    from pytest_specdec.measure.stop_rules.race import Standing
     from pytest_specdec.suite import Cell
 
 
@@ -41,8 +40,8 @@ def _listed(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 @sources.traffic_options
 @common.budget_option("How long to measure [10m].", default="10m")
 @click.option("--memory", type=_size, metavar="SIZE", help="Leave out settings that need more.")
-@click.option("--k", "ks", type=_listed(int), metavar="1,2,3", help="The draft lengths to race.")
-@click.option("--p-min", type=_listed(float), metavar="0,0.75", help="The p-min values to race.")
+@click.option("--k", "ks", type=_listed(int), metavar="1,2,3", help="The draft lengths to try.")
+@click.option("--p-min", type=_listed(float), metavar="0,0.75", help="The p-min values to try.")
 @click.option("--ctx", type=int, help="The context size.")
 @click.option(
     "--users",
@@ -205,29 +204,27 @@ def _text(tuning: Tuning) -> str:
     from pytest_specdec.report.pages.terminal import opening_text
 
     opening = tune_opening(tuning.decision, common.asked())
-    raced = sum(bool(standing.prompts) for standing in tuning.standings)
-    if raced < len(tuning.standings):
-        text = (
-            f"{raced} of {len(tuning.standings)} settings were tried. -v says why the rest weren't."
-        )
+    ran = sum(bool(standing.prompts) for standing in tuning.standings)
+    if ran < len(tuning.standings):
+        predicted = sum(bool(own.wall_speedup and not own.prompts) for own in tuning.standings)
+        total = len(tuning.standings)
+        text = f"Of {total} settings, {ran} ran and {predicted} were predicted. -v lists them."
         opening.facts.append(("Search", text))
-    title = f"The race for {tuning.baseline.entry.target_label}"
-    race = [_race(title, tuning.standings)] if tuning.standings and common.is_verbose() else []
+    title = f"The settings for {tuning.baseline.entry.target_label}"
+    race = [_table(title, tuning.standings)] if tuning.standings and common.is_verbose() else []
     openings = [opening, schedule_opening(tuning.schedule)] if tuning.schedule else [opening]
     return "\n\n".join([*race, *map(opening_text, openings)])
 
 
 def _so_far(standings: list[Standing]) -> str:
-    from pytest_specdec.measure.stop_rules.race import SLOWER
-
-    raced = [replace(s, outcome="") if s.outcome == SLOWER else s for s in standings if s.prompts]
-    if not raced:
+    if not any(standing.prompts for standing in standings):
         return common.NOTHING_KNOWN
+    known = [standing for standing in standings if standing.wall_speedup or standing.prompts]
     caution = "No winner was confirmed, and a leader may be lucky. Keep your setting for now."
-    return f"{_race('The race so far', raced)}\n\n{caution}"
+    return f"{_table('The search so far', known)}\n\n{caution}"
 
 
-def _race(title: str, standings: list[Standing]) -> str:
+def _table(title: str, standings: list[Standing]) -> str:
     from pytest_specdec.report.pages.terminal import shown
     from pytest_specdec.report.tables.table import table
 

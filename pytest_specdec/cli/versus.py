@@ -73,7 +73,7 @@ def versus(
     from pytest_specdec.jobs.publish import conclude_run
     from pytest_specdec.jobs.versus import measure_versus
 
-    # Slices need one tokenizer, and a baseline that doesn't draft.
+    # A shared core would hide what the two commands' threads do differently.
     measure = {"servers": servers, "resync_every": 1, "timing": "replies"}
     tables = sources.traffic_tables(prompts, max_tokens) | {"measure": measure}
     first = _suite("first", commands[0], model, tables)

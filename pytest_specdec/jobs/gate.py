@@ -11,10 +11,10 @@ from pytest_specdec.analysis.basis.sample import paired, usable
 from pytest_specdec.analysis.cell.result import audited
 from pytest_specdec.analysis.change.gate import gate_group
 from pytest_specdec.analysis.change.gate_rule import GateCell
+from pytest_specdec.deadline import within
 from pytest_specdec.engine import Engine
 from pytest_specdec.errors import BrokenBuildError, SuiteError
 from pytest_specdec.jobs.baselines import AGAINST, holds_results, read_baseline
-from pytest_specdec.jobs.groups import HEALTH_S
 from pytest_specdec.jobs.job import Job, engine_for, planner_for
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
@@ -95,17 +95,24 @@ class GroupGate:
         seconds: float,
         is_open: Callable[[GateCell], bool] = lambda cell: cell.open,
         checks_threads: bool = True,
+        deadline_s: float | None = None,
     ) -> list[GateCell]:
+        """It plans for `seconds`. Where other groups follow, it may overrun up to `deadline_s`."""
         self._set_up()
         if self._arms:
             entry, arm = self._arms[0]
-            with self._rig.reserved(arm.device, arm.cell.setup, entry.session):
+            reserved = self._rig.reserved(arm.device, arm.cell.setup, entry.session)
+            probed = [
+                own for _, own in self._arms if self._settings.health and own.cell.speculation
+            ]
+            with reserved, within(seconds if deadline_s is None else deadline_s):
                 started = time.monotonic()
-                self._launch_until_decided(seconds, is_open, checks_threads)
+                self._launch_until_decided(seconds / (2 if probed else 1), is_open, checks_threads)
+                for done, own in enumerate(probed):
+                    left = (started + seconds - time.monotonic()) / (len(probed) - done)
+                    if not own.failure:
+                        Health(own, self._rig.pool, self._rig.progress).run(left)
                 self.seconds_spent = time.monotonic() - started
-                for _, own in self._arms if self._settings.health else ():
-                    if not (own.cell.is_baseline or own.failure):
-                        Health(own, self._rig.pool, self._rig.progress).run(HEALTH_S)
         for entry, arm in self._arms:
             self._index.conclude(entry, arm)
         return self._judge(finished=True)

@@ -1,21 +1,19 @@
 """Measure one group's cells of the campaigns that go through a set of prompts."""
 
-import math
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_specdec.analysis.pricing.gain import traffic_gain
 from pytest_specdec.campaigns import CAMPAIGNS
+from pytest_specdec.deadline import seconds_left, within
 from pytest_specdec.jobs.workloads import with_workload_inputs
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.health import Health
 from pytest_specdec.measure.loop import measure
 from pytest_specdec.measure.rig import Rig
-from pytest_specdec.measure.stop_rules.budget import within_budget
 from pytest_specdec.measure.stop_rules.every_prompt import every_prompt
 from pytest_specdec.measure.stop_rules.precision import to_precision
+from pytest_specdec.measure.stop_rules.session import through_the_session
 from pytest_specdec.measure.stop_rules.walk import Reach
 from pytest_specdec.plan.entries import Entries
 from pytest_specdec.plan.planner import Planner
@@ -23,14 +21,12 @@ from pytest_specdec.plan.prompts import PromptSource
 from pytest_specdec.plan.reach import reach_of
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Entry
-from pytest_specdec.report.words.sentences import so_far
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Setup, Speculation
 
 _FIXED_SETS = ("synthetic", "diversity", "concurrency")  # experiments that can't stop early
+_ALONE_S = 15  # for a server with nothing to compare, of which only the speed can be told
 HEALTH_S = 170  # for a cell
-_SLICE_SHARE = 0.25
-_TELL_EVERY_S = 75
 
 
 def shared_setups(prompts: PromptSource, cells: Sequence[Cell], precise: bool) -> dict[Cell, Setup]:
@@ -88,15 +84,19 @@ class GroupRun:
         asked |= {"depth": reach.depth, "users": reach.users}
         entries = {cell: self._begin(cell, arm, found.notes, asked) for cell, arm in arms.items()}
         before = {arm: _requests_made(arm) for arm in arms.values()}
+        probed = [cell for cell in arms if setup.probed and not cell.is_baseline]
+        deadline = (self.budget or HEALTH_S * len(probed)) if probed else budget
         try:
-            self._run(list(before), found.prompts, reach, precision, budget)
+            with within(deadline):
+                self._run(list(before), found.prompts, reach, precision, budget)
+                for done, cell in enumerate(probed):
+                    seconds = seconds_left() / (len(probed) - done)
+                    entries[cell] = self._probe(entries[cell], arms[cell], seconds)
         except KeyboardInterrupt:  # under a budget, what is known so far is an answer
             for cell, arm in arms.items():
-                if budget and arm.pairs():
+                if (budget or probed) and (arm.pairs() or arm.run.failures):
                     self.entries.conclude(entries[cell], arm)
             raise
-        if setup.probed:
-            entries = {cell: self._probe(entries[cell], arm) for cell, arm in arms.items()}
         entries = with_workload_inputs(self.planner, self.prompts, self.rig.pool, arms, entries)
         for cell, arm in arms.items():
             is_untouched = before[arm] == _requests_made(arm) and not arm.failure
@@ -138,11 +138,11 @@ class GroupRun:
             )
         )
 
-    def _probe(self, entry: Entry, arm: Arm) -> Entry:
-        if arm.cell.is_baseline or arm.failure:
+    def _probe(self, entry: Entry, arm: Arm, seconds: float) -> Entry:
+        if arm.failure:
             return entry
         health = Health(arm, self.rig.pool, self.rig.progress)
-        return replace(entry, coverage=health.run(self.budget or HEALTH_S, self.depth))
+        return replace(entry, coverage=health.run(seconds, self.depth))
 
     def _run(
         self,
@@ -153,34 +153,23 @@ class GroupRun:
         budget: float | None,
     ) -> None:
         every = dict.fromkeys(own for arm in arms for own in (arm.baseline, arm))
-        # A slice inside a deep context would first have to read it again.
-        is_sliced = (precision or budget) and not reach.is_deep
-        group = self.rig.group(list(every), prompts, _SLICE_SHARE if is_sliced else 0)
-        progress = self.rig.progress
-        progress.so_far = lambda: so_far(
-            {
-                arm.cell.id: traffic_gain(reach.turns, arm.run, arm.baseline.run, arm.baseline.run)
-                for arm in group.cells
-                if arm.reference
-            }
-        )
-        progress.tell_every = _TELL_EVERY_S if budget else math.inf
+        group, progress = self.rig.group(list(every), prompts), self.rig.progress
         left_after = max(0, progress.remaining - len(arms) * len(prompts))
         progress.remaining = left_after + sum(len(arm.lacking()) for arm in group.arms)
         if precision:
             measure(group, to_precision(group, precision))
         elif budget:
-            progress.deadline = time.monotonic() + budget
-            measure(group, within_budget(group, reach, budget))
+            seconds = budget if group.cells else min(budget, _ALONE_S)
+            measure(group, through_the_session(group, reach, seconds))
         else:
             measure(group, every_prompt(group))
-        progress.remaining, progress.so_far, progress.deadline = left_after, str, None
+        progress.remaining = left_after
 
 
 def _with_reach(entry: Entry, reach: Reach, arm: Arm) -> Entry:
     """The context and the slots are known only once a server has started."""
     for launch in arm.run.launches[-1:]:
-        if reach.to_the_context and not reach.depth:
+        if reach.is_ours and not reach.depth:
             entry = replace(entry, depth=launch.ctx)
         if launch.slots and launch.slots < reach.users:
             note = (

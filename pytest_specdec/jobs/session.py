@@ -1,6 +1,5 @@
 """The selected cells of one run: checked and fetched first, then measured group by group."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
@@ -139,17 +138,17 @@ class Session:
         cells = [cell for cell in waiting if cell.setup == setup]
         # What a quick group leaves over goes to the later ones.
         seconds = max(0, self._seconds_left) * len(cells) / len(waiting)
-        self.rig.progress.deadline = time.monotonic() + self._seconds_left
         rule = GateRule(cells=len(self._gated))
         gate = self.gate(cells, *self.sides, rule)
         try:
-            self._verdicts |= zip(cells, gate.run(seconds), strict=True)
+            self._verdicts |= zip(
+                cells, gate.run(seconds, deadline_s=self._seconds_left), strict=True
+            )
         except KeyboardInterrupt:
             self._save_stopped(gate, waiting, rule)
             raise
         self.gates |= dict.fromkeys(cells, gate)
         self._seconds_left -= gate.seconds_spent
-        self.rig.progress.deadline = None
         self._keep(cells, [entry for entry in gate.entries if entry.side == "new"])
 
     def _save_stopped(self, gate: GroupGate, waiting: list[Cell], rule: GateRule) -> None:

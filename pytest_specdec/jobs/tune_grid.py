@@ -10,7 +10,7 @@ from pytest_specdec.suite import Suite, parse_suite
 from pytest_specdec.suite.kinds import kind_named
 from pytest_specdec.suite.schema import is_safetensors_repo
 
-DEFAULT_K = (1, 2, 3, 4, 6, 8)
+DEFAULT_K = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16)
 DEFAULT_P_MIN = (0.0, 0.75)
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pytest_specdec.abilities import SchedulesDrafts
 from pytest_specdec.analysis.cell.result import audited
 from pytest_specdec.analysis.choice.by_users import Schedule, at_each, best_lengths, gains_of
+from pytest_specdec.deadline import within
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.loop import Work, measure
 from pytest_specdec.measure.rig import Rig
-from pytest_specdec.measure.stop_rules.stops import waves
+from pytest_specdec.measure.stop_rules.session import in_time, waves
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.suite import Cell
@@ -28,8 +29,7 @@ class UsersTuner:
 
     def run(self, chosen: Cell, k: int, seconds: float) -> Schedule:
         device = self.planner.launcher(chosen).placement.device
-        with self.rig.reserved(device, chosen.setup, self.planner.session):
-            self.rig.progress.deadline = None
+        with self.rig.reserved(device, chosen.setup, self.planner.session), within(seconds):
             lengths = self._search(chosen, k, _SEARCH_SHARE * seconds)
             if set(lengths.values()) <= {k} or not any(lengths.values()):
                 return Schedule(users=self.users, k_by_users=lengths, by_users=[])
@@ -72,6 +72,6 @@ class UsersTuner:
         for cell in cells:
             arms.append(self.planner.arm(cell, self.prompts, reference=arms[0], purpose=_PURPOSE))
         blocks = list(waves(self.prompts, self.users))
-        work = replace(Work.for_all(arms, [], seconds), choose=lambda left: blocks)
+        work = replace(Work.for_all(arms, [], seconds), choose=lambda left: in_time(blocks, left))
         measure(self.rig.group(arms, self.prompts), [work])
         return arms

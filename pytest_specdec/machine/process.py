@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from pytest_specdec.deadline import longest_wait
 from pytest_specdec.errors import NoMemoryError, ServerError
 from pytest_specdec.machine.running_servers import (
     OUR_MARK,
@@ -126,6 +127,7 @@ class ServerProcess:
         """A long wait is told now and then, with its seconds so far."""
         started, next_notice = time.monotonic(), FIRST_NOTICE_S
         while not ready():
+            longest_wait()
             waited = time.monotonic() - started
             if waited >= next_notice:
                 tell(waited)

@@ -9,13 +9,12 @@ from pytest_specdec.analysis.basis.sample import (
     Sample,
     lost_prompts,
     lost_too_many,
+    on_one_clock,
     paired,
     usable,
 )
 from pytest_specdec.analysis.faults.findings import may_draft_nothing
-from pytest_specdec.analysis.speed.loops import without_loops
 from pytest_specdec.analysis.speed.replay import replayed_counts
-from pytest_specdec.analysis.speed.slices import timed_sample
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.engine import Launcher
 from pytest_specdec.machine.device import Device
@@ -79,11 +78,8 @@ class Arm:
     def pairs(self) -> list[Pair]:
         return paired(self.run, self.baseline.run)
 
-    def sample(self, with_loops: bool = True) -> Sample:
-        real = [pair for pair in self.pairs() if pair[0].variant == "real"]
-        return timed_sample(
-            real if with_loops else without_loops(real), self.run, self.baseline.run
-        )[0]
+    def sample(self) -> Sample:
+        return Sample.of(on_one_clock([pair for pair in self.pairs() if pair[0].variant == "real"]))
 
     def counts_at(self, k: int) -> Sample:
         return replayed_counts(usable(self.pairs()), k)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import replace
@@ -93,13 +94,18 @@ class Auditor:
         self._found: list[Divergence] = []
         self._scores: list[tuple[float, float]] = []
         self._doubt: str | None = None
+        self._until = 0.0
 
-    def audit(self, resync: bool, either_side: bool = False) -> Audit:
-        """With `resync`, it goes on after the first difference.
+    @property
+    def _has_enough(self) -> bool:
+        return len(self._found) >= MAX_DIVERGENCES or time.monotonic() > self._until
+
+    def audit(self, seconds: float, either_side: bool = False) -> Audit:
+        """After the first difference, it goes on for at most `seconds`.
 
         With `either_side`, the server that is asked is itself in doubt.
         """
-        before = self._baseline.untimed_tokens
+        before, self._until = self._baseline.untimed_tokens, time.monotonic() + seconds
         checked = shared = shared_length(self._reply, self._base.tokens)
         if ending := wrong_ending(self._record, self._base, self._k):
             position, kind = ending
@@ -109,7 +115,7 @@ class Auditor:
             self._found += filter(None, [differing_part(self._record, self._base)])
         elif shared < min(len(self._reply), len(self._base.tokens)):
             unknown = self._doubt = self._base.sampling.unknown if self._base.sampling else None
-            checked = self._follow(shared, resync and not unknown, either_side)
+            checked = self._follow(shared, seconds > 0 and not unknown, either_side)
             if not unknown:
                 self._excuse_forced_tokens()
                 self._check_as_a_whole()
@@ -187,7 +193,7 @@ class Auditor:
         return record.stop != "word" or any(word in spelt for word in base.stop_words)
 
     def _follow_greedily(self, at: int, either_side: bool) -> int:
-        while at < len(self._reply) and len(self._found) < MAX_DIVERGENCES:
+        while at < len(self._reply) and not self._has_enough:
             expected, ended = self._continuation(at)
             agreed = shared_length(self._reply[at:], expected)
             at += agreed
@@ -251,7 +257,7 @@ class Auditor:
                 self._note(at, "token", _best(top), margin)
             elif not self._is_constrained and (score := excess_logprob(top, token, sampling)):
                 self._scores.append(score)
-            if len(self._found) >= MAX_DIVERGENCES:
+            if self._has_enough:
                 return at + 1
         return len(self._reply)
 
@@ -361,22 +367,32 @@ def _margin_under_grammar(
 
 
 def calibrate(
-    target: GivesLogprobs, name: str, prompt: list[int], cached: bool = True
+    target: GivesLogprobs,
+    name: str,
+    prompt: list[int],
+    cached: bool = True,
+    keeps_prompt: bool = False,
 ) -> Calibration:
     """Decode a little, prefill the same text, and see how far the top two's margin moved.
 
-    Some builds crash as they roll a hybrid model's cache back, and need `cached` off.
+    Some builds crash as they roll a hybrid model's cache back, and need `cached` off. With
+    `keeps_prompt`, the prompt is in the cache already, and only the decoded text is read again.
     """
     before = target.untimed_tokens
-    answer = target.continue_greedily(prompt, _CALIBRATION_TOKENS, top=2)
+    keeps_prompt &= cached
+    answer = target.continue_greedily(prompt, _CALIBRATION_TOKENS, cached=keeps_prompt, top=2)
     tokens, decoded = answer.tokens, answer.top
     if len(decoded) < len(tokens) / 2:  # drafted tokens come without log-probabilities
         decoded = {at: target.top_logprobs(prompt + tokens[:at], 2) for at in range(len(tokens))}
+    if keeps_prompt:
+        target.top_logprobs(prompt, 2)  # which drops the decoded text from the cache
     shifts: list[float] = []
     # Backwards, so that one prefill's cache serves every probe.
     for index, position in enumerate(sorted(decoded.keys() - {0}, reverse=True)):
         top = target.top_logprobs(
-            prompt + tokens[:position], _TOP_COUNTS[0], cached=cached and index > 0
+            prompt + tokens[:position],
+            _TOP_COUNTS[0],
+            cached=keeps_prompt or (cached and index > 0),
         )
         best = list(decoded[position].items())[:2]
         if len(best) == 2 and all(token in top for token, _ in best):

@@ -11,6 +11,7 @@ from pytest_specdec.analysis.basis.sample import paired, shared_length
 from pytest_specdec.analysis.change.stored import changed_parts
 from pytest_specdec.analysis.output.lossless import forks_lacking
 from pytest_specdec.analysis.output.received import damage
+from pytest_specdec.deadline import seconds_left
 from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import InvalidReplyError, RequestError
 from pytest_specdec.measure.arm import Arm
@@ -30,6 +31,8 @@ from pytest_specdec.records import Audit, Calibration, Fork, Record
 _ALWAYS_RESYNCED = 24  # the first so many replies of a cell
 _CALIBRATIONS = (2, 8)  # at the first divergences, and at the most
 _USUAL_K = 16  # where the server doesn't tell
+_TOKENS_PER_SEED = 8  # what a fork costs both servers
+_AUDIT_SHARE = 0.04  # of the time that is left, for following one reply past its first difference
 _MOST_FORKS = 3  # of one kind, for a cell
 _REQUESTS_PER_TOKEN = 1.5  # what following a token costs, in the baseline's tokens
 
@@ -74,22 +77,21 @@ class AuditQueue:
         waiting += [half.arm.reference for half in self._half_forks if half.arm.reference]
         return list(dict.fromkeys(waiting))
 
-    @property
-    def seconds_owed(self) -> float:
-        """About how long the waiting audits will take, with the forks that they call for."""
-        total = 0.0
+    def seconds_owed(self, arms: Sequence[Arm]) -> float:
+        """About how long the waiting audits will take, and the forks that `arms` call for."""
+        total_ms = 0.0
         for item in self._pending:
             base, reply = item.base, item.record.tokens
             followed = min(MOST_FOLLOWED, len(reply) - shared_length(reply, base.tokens))
-            total += (
-                0 if base.cache_n else base.prompt_ms
-            ) + _REQUESTS_PER_TOKEN * followed * _token_ms(base)
-        sampled = {item.arm: item.base for item in self._pending if item.base.is_sampled}
-        total += sum(8 * SEEDS * _token_ms(r) for arm, r in sampled.items() if not arm.run.forks)
-        return total / 1000
+            total_ms += 0 if base.cache_n else base.prompt_ms
+            total_ms += _REQUESTS_PER_TOKEN * followed * _token_ms(base)
+        for arm in arms:
+            if arm.run.records and arm.run.records[-1].is_sampled and self.forks_wanted(arm):
+                total_ms += _TOKENS_PER_SEED * SEEDS * min(map(_token_ms, arm.run.records[:3]))
+        return total_ms / 1000
 
-    def add_unfinished(self, arms: Sequence[Arm]) -> None:
-        """What an earlier run timed and didn't get to check, or checked without a calibration."""
+    def add_unfinished(self, arms: Sequence[Arm], again: bool = False) -> None:
+        """What was timed and not checked. With `again`, also what couldn't be checked in full."""
         for arm in (arm for arm in arms if arm.reference):
             assert arm.reference
             known = arm.reference.run.calibrations
@@ -97,7 +99,7 @@ class AuditQueue:
             done = {
                 (audit.block, audit.prompt)
                 for audit in arm.run.audits
-                if not audit.error and (calibrated or not audit.divergences)
+                if not (again and (audit.error or (audit.divergences and not calibrated)))
             }
             for record, base in paired(arm.run, arm.reference.run, with_greedy=True):
                 if (record.block, record.prompt) not in done:
@@ -192,12 +194,13 @@ class AuditQueue:
         if not (record.tokens or item.base.tokens):
             return self._audit_text(item)
         resync = count < _ALWAYS_RESYNCED or count % self._resync_every == 0
+        seconds = _AUDIT_SHARE * seconds_left() if resync else 0
 
         def follow(server: Server) -> Audit:
             endpoint = _giving_logprobs(server)
             ids = self._prompt_ids(item.reference, record, endpoint)
             auditor = Auditor(endpoint, ids, record, item.base, item.arm.k)
-            return auditor.audit(resync, either_side=item.arm is item.reference)
+            return auditor.audit(seconds, either_side=item.arm is item.reference)
 
         try:
             audit = self._supervisor.attempt(item.reference, follow)
@@ -242,7 +245,10 @@ class AuditQueue:
         def measure_noise(server: Server) -> Calibration:
             endpoint = _giving_logprobs(server)
             ids = self._prompt_ids(reference, record, endpoint)
-            return calibrate(endpoint, prompt, ids, cached=not reference.restarts)
+            keeps = reference.cell.setup.decoding.prompt_cache
+            return calibrate(
+                endpoint, prompt, ids, cached=not reference.restarts, keeps_prompt=keeps
+            )
 
         with suppress(RequestError):  # the next divergence tries again
             self._store.add(reference.run, self._supervisor.attempt(reference, measure_noise))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 
 from pytest_specdec.abilities import Tokenizes
+from pytest_specdec.deadline import OutOfTime, longest_wait
 from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import InvalidReplyError
 from pytest_specdec.measure.arm import Arm, by_cell, on_both_builds
@@ -13,7 +14,6 @@ from pytest_specdec.measure.audit_queue import AuditQueue
 from pytest_specdec.measure.pool import ServerPool
 from pytest_specdec.measure.progress import Progress
 from pytest_specdec.measure.requests import Requests
-from pytest_specdec.measure.slicing import Slicer
 from pytest_specdec.measure.supervisor import CrowdedError, Supervisor
 from pytest_specdec.measure.timing import Timer
 from pytest_specdec.prompts.prompt import Prompt
@@ -23,7 +23,6 @@ from pytest_specdec.suite.schema import Measure
 
 _USABLE_MEMORY = 0.9
 _LOADING_SHARE = 0.1
-_USUAL_SLICE_SHARE = 0.25
 _GREEDY_REPEATS = 4  # in all of a run
 _SHOWN_DEPTH = 2000  # tokens
 Outcomes = dict[Arm, dict[str, Record | Failure]]  # by prompt
@@ -37,9 +36,7 @@ class Group:
         settings: Measure,
         pool: ServerPool,
         progress: Progress,
-        slice_share: float = 0,
     ) -> None:
-        """`slice_share` of a launch's time goes to slices, where they can work."""
         self.arms, self.prompts, self.progress = list(arms), list(prompts), progress
         self._pool, self._settings = pool, settings
         setup = arms[0].cell.setup
@@ -53,16 +50,13 @@ class Group:
         self.audits = AuditQueue(
             self._supervisor, self._audited_ids, settings.resync_every, self._audited_request
         )
-        self.slicer = Slicer(self._supervisor, self._requests[setup], self.rotated)
-        shares = {"auto": slice_share, "slices": slice_share or _USUAL_SLICE_SHARE, "replies": 0}
-        is_gate = bool(on_both_builds(arms))
-        self._slice_share = 0 if setup.concurrency or is_gate else shares[settings.timing]
         self.why_not_on_one_core = "the suite says so" if settings.timing == "replies" else None
         self._together: bool | None = None
         self._turn = 0
         # Of the launch that is under way.
         self._wanted: Mapping[Arm, Set[str]] = {}
         self._forks = True
+        self.in_one_pass = False  # each reply is audited while the baseline has its context
         self._greedy_repeats: list[Prompt] | None = None
 
     @property
@@ -73,11 +67,6 @@ class Group:
     def running(self) -> list[Arm]:
         """Those of this launch."""
         return list(self._wanted)
-
-    @property
-    def slice_share(self) -> float:
-        can_slice = len(self.arms) > 1 and self.together and self.slicer.works
-        return self._slice_share if can_slice else 0
 
     @property
     def together(self) -> bool:
@@ -119,12 +108,16 @@ class Group:
 
     @contextmanager
     def launch(
-        self, wanted: Mapping[Arm, Set[str]], forks: bool, one_thread: bool = False
+        self,
+        wanted: Mapping[Arm, Set[str]],
+        forks: bool,
+        one_thread: bool = False,
+        in_one_pass: bool = False,
     ) -> Iterator[None]:
         """Servers start when they are first asked, and all stop at the end."""
         self._wanted, self._forks, self._greedy_repeats = wanted, forks, None
         self._supervisor.launch = uuid.uuid4().hex[:12]
-        self._supervisor.deadline = self.progress.deadline
+        self.in_one_pass = in_one_pass
         self._pool.one_thread = one_thread
         try:
             yield
@@ -142,6 +135,7 @@ class Group:
             for arm in self.running if self.together else ():
                 if not arm.baseline.failure:
                     self._supervisor.server(arm, may_be_crowded=self._settings.servers == "auto")
+                    refuse_slow_loading(arm, len(self.running) - len(self._pool.running))
         except CrowdedError:
             self.stop_servers()
             self._together = False
@@ -169,17 +163,18 @@ class Group:
         return {arm: self.time_block(arm, block, index) for arm in self.rotated(self.running)}
 
     def time_on_one_core(self, block: Sequence[Prompt], index: int) -> Outcomes:
-        """A block of one prompt, on each cell's two builds at once."""
+        """A block of one prompt, on all servers at once. In a gate, on each cell's two builds."""
         prompt, name = block[0], f"{self._supervisor.launch}-{index}"
         self._by_id[prompt.id] = prompt
         requests, outcomes = self._requests[self.arms[0].cell.setup], Outcomes()
-        for pair in by_cell(self.rotated(self.running)):
+        order = self.rotated(self.running)
+        for pair in by_cell(order) if on_both_builds(self.arms) else [order]:
             arms = [arm for arm in pair if not (arm.failure or arm.baseline.failure)]
             if arms[1:] and (records := self._timer.time_on_one_core(arms, requests, prompt, name)):
                 for arm, record in records.items():
                     self._pool.store.add(arm.run, record)
                     outcomes[arm] = {prompt.id: record}
-                self.progress.advance(f"{arms[0].cell.id}, on both builds at once", len(arms))
+                self.progress.advance(_doing(arms[-1], list(records.values())), len(arms))
             else:
                 outcomes |= {arm: self.time_block(arm, block, index) for arm in arms}
         return outcomes
@@ -192,7 +187,9 @@ class Group:
         if not prompts or arm.failure or arm.baseline.failure:
             return {}
         outcomes = self._time(arm, prompts, str(index))
-        if prompts[0].stop:  # a request of ours counts as lost only if speculation failed it
+        if (
+            prompts[0].extra or prompts[0].greedy
+        ):  # a request of ours counts as lost only if speculation failed it
             outcomes = [own for own in outcomes if isinstance(own, Record) or _is_its_own(arm, own)]
         for outcome in outcomes:
             self._pool.store.add(arm.run, outcome)
@@ -212,7 +209,8 @@ class Group:
         They are streamed, so they also show each round, which the chat route doesn't.
         """
         if self._greedy_repeats is None:
-            self._greedy_repeats = _worth_repeating(arm, done) if len(self.arms) > 1 else []
+            is_wanted = len(self.arms) > 1 and not self.in_one_pass  # a walk has its own
+            self._greedy_repeats = _worth_repeating(arm, done) if is_wanted else []
         found: dict[str, Record | Failure] = {}
         for prompt in self._greedy_repeats:
             is_out = arm.failure or arm.baseline.failure or arm.is_pointless
@@ -224,14 +222,6 @@ class Group:
                         self._pool.store.add(arm.run, outcome)
                         found[outcome.prompt] = outcome
         return found
-
-    def time_slices(self, seconds: float) -> None:
-        arms = [arm for arm in self.running if arm in self._pool.running]
-        if len(arms) > 1 and arms[0].cell.is_baseline:
-            recent = (r for r in arms[0].run.records[-48:] if r.variant == "real")
-            places = [(self._by_id[r.prompt], r) for r in recent if r.prompt in self._by_id]
-            self.progress.show("timing rounds")
-            self.slicer.run(arms, places, seconds)
 
     def settle(self, outcomes: Outcomes) -> None:
         """Holds each reply against its reference's, or queues it for that."""
@@ -262,7 +252,7 @@ class Group:
 
     def finish_audits(self) -> None:
         """Those that an earlier run didn't get to."""
-        self.audits.add_unfinished(self.arms)
+        self.audits.add_unfinished(self.arms, again=True)
         if not (self.audits.references or any(map(self.audits.forks_wanted, self.arms))):
             return
         with self.launch({}, forks=True):
@@ -295,6 +285,12 @@ class Group:
         return next(replies, None)
 
 
+def refuse_slow_loading(arm: Arm, servers_to_come: int) -> None:
+    """Ends at once a launch that the deadline would end before its first comparison."""
+    if servers_to_come * arm.load_s > longest_wait():
+        raise OutOfTime
+
+
 def _doing(arm: Arm, outcomes: Sequence[Record | Failure]) -> str:
     depth = max((own.depth for own in outcomes if isinstance(own, Record)), default=0)
     return f"{arm.cell.id}, {depth:,} tokens deep" if depth > _SHOWN_DEPTH else arm.cell.id
@@ -309,7 +305,7 @@ def _worth_repeating(arm: Arm, done: Sequence[Prompt]) -> list[Prompt]:
     earlier = [record for record in arm.run.records if record.variant == GREEDY]
     recent = arm.run.records[-len(done) - 1 :]
     unclear = {record.prompt for record in recent if record.sampling or not record.drafted}
-    fit = [p for p in done if p.id in unclear and not (p.has_media or p.synthetic or p.stop)]
+    fit = [p for p in done if p.id in unclear and not (p.has_media or p.synthetic or p.extra)]
     fit.sort(key=lambda prompt: -sum(record.domain == prompt.domain for record in earlier))
     last_of_domain = list({prompt.domain: prompt for prompt in fit}.values())
     room = min(max(1, len(done) // 3), _GREEDY_REPEATS - len(earlier))

@@ -5,8 +5,10 @@ import time
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
+from pytest_specdec.deadline import OutOfTime
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
+from pytest_specdec.measure.progress import duration
 from pytest_specdec.measure.timings import (
     Chooser,
     WayOfTiming,
@@ -15,6 +17,7 @@ from pytest_specdec.measure.timings import (
     side_by_side,
 )
 from pytest_specdec.prompts.prompt import Prompt
+from pytest_specdec.remedies import remedy
 
 
 @dataclass(kw_only=True)
@@ -48,12 +51,18 @@ StopRule = Iterable[Work]
 
 
 def measure(group: Group, rule: StopRule) -> None:
-    group.finish_audits()
-    for work in rule:
-        began = time.monotonic()
-        work.done = _launch(group, work)
-        work.took = time.monotonic() - began
-        _fail_orphans(group)
+    """Until the rule has enough, or the deadline comes."""
+    try:
+        group.finish_audits()
+        for work in rule:
+            began = time.monotonic()
+            work.done = _launch(group, work)
+            work.took = time.monotonic() - began
+            _fail_orphans(group)
+    except OutOfTime:
+        _blame_the_budget(group)
+    finally:
+        group.audits.add_unfinished(group.arms)  # those that need no server
 
 
 def _launch(group: Group, work: Work) -> int:
@@ -62,7 +71,9 @@ def _launch(group: Group, work: Work) -> int:
     blocks = [work.prompts[start : start + size] for start in range(0, len(work.prompts), size)]
     choose, deadline = work.choose or (lambda _: blocks), time.monotonic() + work.seconds
     wanted = _with_references(group, work.wanted)
-    with group.launch(wanted, work.forks, one_thread=work.timing is on_one_core):
+    with group.launch(
+        wanted, work.forks, one_thread=work.timing is on_one_core, in_one_pass=bool(work.choose)
+    ):
         timing = work.timing if group.start_together() else one_at_a_time
         return sum(map(len, timing(group, choose, deadline)))
 
@@ -82,3 +93,19 @@ def _fail_orphans(group: Group) -> None:
         if arm.baseline.failure and not arm.failure and arm.lacking():
             arm.failure = f"its baseline can't run: {arm.baseline.failure}"
             arm.absent = arm.baseline.absent
+
+
+def _blame_the_budget(group: Group) -> None:
+    """Where a server never answered, nothing can be compared, and no server is at fault."""
+    arms = [arm for arm in group.arms if not arm.failure]
+    if all(arm.run.records or arm.run.failures for arm in arms):
+        return
+    load_s = max(arm.load_s for arm in arms)
+    why = f"loading one takes {duration(load_s)}" if load_s else "the first was still loading"
+    if all(arm.run.launches for arm in arms):
+        why = "the first request takes longer"
+    for arm in arms:
+        arm.failure = (
+            f"the budget doesn't fit one launch of its {len(arms)} servers, since {why}. "
+            f"Raise {remedy('--budget', 'the budget')}, or use a smaller model or prompt"
+        )

@@ -64,5 +64,5 @@ class _Passes:
     def _pass(self, size: int) -> float | None:
         self._read, self._count = self._read + size, self._count + 1
         request = Request(ids=self._ids[: self._read], max_tokens=1, greedy=True, cached=True)
-        piece, _ = self._endpoint.time_slice(request)
-        return piece.prefill_ms if piece.prefill_n == size else None
+        reply = self._endpoint.generate(request)
+        return reply.prompt_ms if reply.prompt_n == size else None

@@ -5,7 +5,7 @@ import math
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -13,10 +13,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from pytest_specdec.deadline import seconds_left
 from pytest_specdec.shell import inert
 
 _LOG_EVERY_S = 30
-_ESTIMATE_EVERY_S = 10
 
 
 class Screen(Protocol):
@@ -106,28 +106,17 @@ class Progress:
         self.screen = screen
         self.remaining = 0  # requests
         self.may_stop_early = False
-        self.deadline: float | None = None
-        self.so_far: Callable[[], str] = str  # the estimate, in a few words
-        self.tell_every = math.inf  # seconds
-        self._left, self._estimate = "", ""
-        self._estimated = self._told = time.monotonic()
+        self._left = ""
         self._done = 0
         self._spent = 0.0
         self._mark = time.monotonic()
 
     def resume(self) -> None:
         """Time since the last request went on something else than measuring."""
-        self._mark = self._told = time.monotonic()
-
-    def tell(self) -> None:
-        self._told, self._estimate = time.monotonic(), self.so_far()
-        if self._estimate:
-            self.screen.say(f"specdec: so far, {self._estimate}")
+        self._mark = time.monotonic()
 
     def show(self, doing: str) -> None:
-        self.screen.status(
-            "; ".join(filter(None, [f"specdec: {self._left}", self._estimate, doing]))
-        )
+        self.screen.status(f"specdec: {self._left}; {doing}" if self._left else f"specdec: {doing}")
 
     def advance(self, cell: str, requests: int) -> None:
         now = time.monotonic()
@@ -135,15 +124,11 @@ class Progress:
         self._mark = now
         self._done += requests
         self.remaining = max(0, self.remaining - requests)
-        if self.deadline:
-            left = f"at most {duration(max(0, self.deadline - now))}"
+        if math.isfinite(seconds_left()):
+            left = f"at most {duration(max(0, seconds_left()))}"
         else:
             estimate = duration(self.remaining * self._spent / self._done)
             word = "at most" if self.may_stop_early else "about"
             left = f"{self._done}/{self._done + self.remaining} requests, {word} {estimate}"
         self._left = f"{left} left"
-        if now - self._told > self.tell_every:
-            self.tell()
-        elif now - self._estimated > _ESTIMATE_EVERY_S:
-            self._estimated, self._estimate = now, self.so_far()
         self.show(cell)

@@ -13,7 +13,7 @@ from pytest_specdec.records import Finding
 from pytest_specdec.suite.cells import Setup
 
 _KEPT_AT_FRONT = 64  # tokens, so that a cut leaves the chat template's opening whole
-_GREEDY_TOKENS = 64
+GREEDY_TOKENS = 64
 _MOST_CHARS_PER_TOKEN = 4  # of the filler
 _SAMPLERS = (
     "temperature",
@@ -28,6 +28,10 @@ _SAMPLERS = (
 _NEED_THE_CHAT_ROUTE = ("tools", "tool_choice", "response_format")
 
 
+def usual_limit(prompt: Prompt, max_tokens: int) -> int:
+    return min(prompt.own_limit or max_tokens, max_tokens)
+
+
 class Requests:
     def __init__(self, setup: Setup, reply_to: Callable[[str], str | None]) -> None:
         """`reply_to` gives the baseline's reply to a prompt id."""
@@ -37,19 +41,17 @@ class Requests:
 
     def of(self, prompt: Prompt, endpoint: Endpoint) -> Request:
         decoding, ids, chat = self._setup.decoding, self.ids(prompt, endpoint), self._chat(prompt)
-        own_limit = int(chat.pop("max_tokens", 0))
-        limit = min(own_limit, decoding.max_tokens) if own_limit > 0 else decoding.max_tokens
+        chat.pop("max_tokens", None)
+        limit = prompt.limit or usual_limit(prompt, decoding.max_tokens)
         if prompt.greedy:
             return Request(
                 ids=ids,
-                max_tokens=min(limit, _GREEDY_TOKENS),
+                max_tokens=min(limit, GREEDY_TOKENS),
                 greedy=True,
                 chat=None if ids else {k: v for k, v in chat.items() if k not in _SAMPLERS},
                 cached=decoding.prompt_cache,
             )
         asked = {key: chat.pop(key) for key in _SAMPLERS if key in chat}
-        if prompt.stop and prompt.stop.kind in ("inside", "whole"):
-            limit = prompt.stop.size
         words = chat.get("stop") or ()
         return Request(
             ids=ids,
@@ -58,6 +60,7 @@ class Requests:
             sampling=self._sampling(prompt, asked),
             cached=decoding.prompt_cache,
             chat=chat if self.goes_as_chat(prompt, endpoint) else None,
+            clocked=prompt.extra == "threads",
             route=prompt.route,
             original=prompt.original,
         )
@@ -78,7 +81,7 @@ class Requests:
         setup = self._setup
         if not isinstance(endpoint, Tokenizes):
             return True
-        is_altered = prompt.synthetic or prompt.length or prompt.stop
+        is_altered = prompt.synthetic or prompt.length or prompt.extra or prompt.padded_to
         wanted = setup.sending.as_chat or setup.decoding.prompt_cache or prompt.chat
         loses_template = self._is_raw(endpoint) and not prompt.is_raw
         return bool(wanted) and not (loses_template or is_altered)
@@ -88,7 +91,7 @@ class Requests:
         if isinstance(endpoint, ReplaysRoutes):
             yield from endpoint.detours()
             yield from self._miscounted(prompt, endpoint)
-        if prompt.stop or not isinstance(endpoint, Tokenizes):
+        if prompt.extra or prompt.padded_to or not isinstance(endpoint, Tokenizes):
             return
         chat = prompt.request if prompt.chat else {}
         lost = [key for key in _NEED_THE_CHAT_ROUTE if key in chat]
@@ -147,10 +150,8 @@ class Requests:
             ids = endpoint.encode("\n\n".join(content for _, content in self._conversation(prompt)))
         else:
             ids = endpoint.encode_chat(self._chat(prompt))
-        if prompt.stop and prompt.stop.written:
-            return ids + endpoint.encode(prompt.stop.written)[len(endpoint.encode("")) :]
-        if prompt.stop and prompt.stop.kind == "depth":
-            room = max(0, prompt.stop.size - len(ids))
+        if prompt.padded_to:
+            room = max(0, prompt.padded_to - len(ids))
             return endpoint.encode(filler(_MOST_CHARS_PER_TOKEN * room))[:room] + ids
         if prompt.synthetic:
             if not (vocabulary := endpoint.ordinary_tokens()):

@@ -21,10 +21,8 @@ class Rig:
     def __init__(self, store: Store, settings: Measure, screen: Screen) -> None:
         self.pool, self.progress, self._settings = ServerPool(store), Progress(screen), settings
 
-    def group(
-        self, arms: Sequence[Arm], prompts: Sequence[Prompt], slice_share: float = 0
-    ) -> Group:
-        return Group(arms, prompts, self._settings, self.pool, self.progress, slice_share)
+    def group(self, arms: Sequence[Arm], prompts: Sequence[Prompt]) -> Group:
+        return Group(arms, prompts, self._settings, self.pool, self.progress)
 
     @contextmanager
     def reserved(self, device: Device, setup: Setup, session: str) -> Iterator[None]:

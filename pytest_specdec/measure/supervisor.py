@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from typing import TypeVar
 
-from pytest_specdec.abilities import Watched
 from pytest_specdec.errors import (
     DisconnectedError,
     NoMemoryError,
@@ -32,7 +31,6 @@ class Supervisor:
     def __init__(self, pool: ServerPool) -> None:
         self.pool = pool
         self.launch = ""
-        self.deadline: float | None = None  # of the budget
 
     def server(self, arm: Arm, may_be_crowded: bool = False) -> Server | None:
         """The arm's server, started if need be. None once the arm has failed."""
@@ -52,8 +50,6 @@ class Supervisor:
         while True:
             if (server := self.server(arm)) is None:
                 raise RequestError(arm.failure)
-            if isinstance(server.endpoint, Watched):
-                server.endpoint.deadline = self.deadline
             try:
                 result = action(server)
             except RefusedError:

@@ -8,6 +8,7 @@ from dataclasses import fields, replace
 from functools import partial
 
 from pytest_specdec.abilities import Tokenizes
+from pytest_specdec.cache import digest
 from pytest_specdec.engine import Request
 from pytest_specdec.errors import (
     InvalidReplyError,
@@ -74,6 +75,8 @@ class Timer:
         except (RequestError, ServerError) as error:
             _log.info("on one core, prompt %r: %s", prompt.id, error)
             return {}
+        for arm, server in zip(arms, servers, strict=True):
+            self._keep_remarks(arm, requests, prompt, server)
         return {
             arm: replace(
                 self._record(arm, prompt, reply, block),
@@ -93,7 +96,7 @@ class Timer:
             prompt=prompt.id,
             origin=prompt.origin,
             follows_our_reply=prompt.follows is not None,
-            content=prompt.content,
+            content=digest([prompt.content, prompt.limit]) if prompt.limit else prompt.content,
             conversation=prompt.conversation,
             domain=prompt.domain,
             stratum=prompt.stratum,
@@ -114,7 +117,7 @@ class Timer:
         def ask(prompt: Prompt) -> Record | Failure:
             started_ms = round(1000 * (time.perf_counter() - origin), 3)
             try:
-                reply = server.endpoint.generate(ready[prompt.id])
+                reply = server.endpoint.generate(replace(ready[prompt.id], users=len(prompts)))
             except RefusedError as error:
                 return _failure(prompt, error)
             record = self._record(arm, prompt, reply, block)
@@ -129,13 +132,16 @@ class Timer:
                 outcomes, fell_behind = as_a_crowd(ask, prompts, users)
                 if fell_behind and BEHIND not in arm.run.findings:
                     self._supervisor.pool.store.add(arm.run, BEHIND)
-        if arm.baseline is arm and not prompts[0].greedy:
-            for finding in requests.remarks(prompts[0], server.endpoint):
-                if finding not in arm.run.findings:
-                    self._supervisor.pool.store.add(arm.run, finding)
+        self._keep_remarks(arm, requests, prompts[0], server)
         usage, timed = server.meter.usage, sum(isinstance(own, Record) for own in outcomes)
         usage = replace(usage, energy_j=usage.energy_j and usage.energy_j / max(1, timed))
         return [replace(own, usage=usage) if isinstance(own, Record) else own for own in outcomes]
+
+    def _keep_remarks(self, arm: Arm, requests: Requests, prompt: Prompt, server: Server) -> None:
+        if arm.baseline is arm and not prompt.greedy:
+            for finding in requests.remarks(prompt, server.endpoint):
+                if finding not in arm.run.findings:
+                    self._supervisor.pool.store.add(arm.run, finding)
 
     def _with_every_id(
         self, arm: Arm, requests: Requests, prompt: Prompt, record: Record

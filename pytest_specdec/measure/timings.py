@@ -1,66 +1,45 @@
 """The ways to time one launch. Each returns the blocks that it got through."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.group import Group, Outcomes
+from pytest_specdec.measure.group import Group, Outcomes, refuse_slow_loading
 from pytest_specdec.measure.one_core import UnfitError
 from pytest_specdec.prompts.prompt import Prompt
-from pytest_specdec.records import Failure, Record
 
 Block = Sequence[Prompt]
 # From the seconds that are left for blocks: the blocks to run. It is asked for one at a time.
 Chooser = Callable[[Callable[[], float]], Iterable[Block]]
 WayOfTiming = Callable[[Group, Chooser, float], list[Block]]  # the float is a deadline
-_LEAST_SLICING_S = 2  # for each server, however quick the replies were
+_MOST_OWED = 0.3  # of a launch's time, that is kept back to check the output
 _AUDIT_TURNS = 0.3  # what following the replies that differ takes, in turns of one server
 
 
 def side_by_side(group: Group, choose: Chooser, deadline: float) -> list[Block]:
     """All servers stay loaded, and each block goes through every one before the next starts."""
-    started, share = time.monotonic(), group.slice_share
-    replies_end = started + (deadline - started) * (1 - share)
-    done = _blocks(group, choose, replies_end, group.time_in_turn)
-    spent = time.monotonic() - started
-    _repeat_greedily(group, done)
-    if share and done:
-        left = deadline - time.monotonic()
-        usual = spent * share / (1 - share)
-        most = max(usual, _LEAST_SLICING_S * len(group.running))
-        group.time_slices(min(max(left, usual / 2), most))
-    _fork(group)
+    done = _blocks(group, choose, deadline, group.time_in_turn)
+    _check_output(group, done)
     return done
 
 
 def on_one_core(group: Group, choose: Chooser, deadline: float) -> list[Block]:
-    """Each cell's two builds share a core, with one thread each. See `one_core.py`."""
+    """The servers share a core, with one thread each. See `one_core.py`."""
     try:
         done = _blocks(group, choose, deadline, group.time_on_one_core)
     except UnfitError as error:
         group.why_not_on_one_core = str(error)
         return []
-    _repeat_greedily(group, done)
-    _fork(group)
+    _check_output(group, done)
     return done
 
 
-def in_slices(group: Group, choose: Chooser, deadline: float) -> list[Block]:
-    """Any blocks come first, and the rest of the time goes to slices."""
-    done = _blocks(group, choose, deadline, group.time_in_turn)
-    group.audit()
-    group.time_slices(deadline - time.monotonic())
-    return done
-
-
-def _repeat_greedily(group: Group, done: list[Block]) -> None:
-    """Before the audits, which would cut the baseline's cache back to a shallower turn."""
+def _check_output(group: Group, done: list[Block]) -> None:
+    # Before the audits, which would cut the baseline's cache back to a shallower turn.
     group.settle({arm: group.repeat_greedily(arm, [*chain(*done)]) for arm in group.running})
     group.audit()
-
-
-def _fork(group: Group) -> None:
     for arm in group.running:
         group.fork(arm)
     group.audit()
@@ -69,40 +48,80 @@ def _fork(group: Group) -> None:
 def _blocks(
     group: Group, choose: Chooser, deadline: float, run: Callable[[Block, int], Outcomes]
 ) -> list[Block]:
-    def left() -> float:
-        return deadline - time.monotonic() - group.audits.seconds_owed
-
-    done: list[Block] = []
+    left, done = _seconds_for_blocks(group, deadline), list[Block]()
     for block in choose(left):
         began = time.monotonic()
         group.settle(run(block, len(done)))
         done.append(block)
-        if not group.is_cached:  # or an audit would take the conversation's place in the cache
+        # In a gate, only the old build is asked, so its cache would differ from the new one's.
+        if group.in_one_pass or not group.is_cached:
             group.audit()
-        took = 0 if group.is_cached else time.monotonic() - began  # turns are too unlike to tell
-        if took > left() or group.is_hopeless:
+        next_s = 0 if group.in_one_pass else time.monotonic() - began  # a walk plans for itself
+        if next_s > left() or group.is_hopeless:
             break
     return done
 
 
+def _seconds_for_blocks(group: Group, deadline: float) -> Callable[[], float]:
+    most_owed = _MOST_OWED * (deadline - time.monotonic())
+    return lambda: (
+        deadline - time.monotonic() - min(most_owed, group.audits.seconds_owed(group.running))
+    )
+
+
 def one_at_a_time(group: Group, choose: Chooser, deadline: float) -> list[Block]:
     """One server is loaded at a time. The first sets the pace, and the rest run what it ran."""
-    order, done = _loading_order(group), list[Block]()
-    outcomes: Outcomes = {arm: {} for arm in order}
-    for position, arm in enumerate(order):
+    order, done = _loading_order(group), list[tuple[Block, float]]()  # each with its seconds
+    outcomes: dict[int, Outcomes] = defaultdict(dict)  # by block
+    for arm in order:
         group.stop_servers()
-        if any(outcomes.values()):
-            for index, block in enumerate(done):
-                outcomes[arm] |= group.time_block(arm, block, index)
-        elif group.start(arm):
-            turn_s = _turn_s(deadline, arm.load_s, len(order) - position)
-            done, outcomes[arm] = _set_the_pace(group, arm, choose, time.monotonic() + turn_s)
-        if outcomes[arm]:
-            outcomes[arm] |= group.repeat_greedily(arm, [*chain(*done)])
-            group.fork(arm)
-    group.settle(outcomes)
+        if not group.start(arm):
+            continue
+        to_come = len(order) - 1 - order.index(arm)
+        refuse_slow_loading(arm, to_come)
+        end = time.monotonic() + _turn_s(deadline, arm.load_s, 1 + to_come)
+        left = _seconds_for_blocks(group, end if to_come else deadline)
+        blocks = _keeping_up(done, left) if done else _setting_the_pace(done, choose(left), left)
+        for index, block in blocks:
+            outcomes[index][arm] = group.time_block(arm, block, index)
+            if arm.failure:
+                break
+            if not to_come:
+                group.settle(outcomes.pop(index))
+                if group.in_one_pass and group.audits.references == [arm]:
+                    group.audit()
+        outcomes[-1][arm] = group.repeat_greedily(arm, [p for block, _ in done for p in block])
+        group.fork(arm)
+    for own in outcomes.values():
+        group.settle(own)
     group.audit(alone=True)
-    return done
+    return [block for block, _ in done]
+
+
+def _setting_the_pace(
+    done: list[tuple[Block, float]], blocks: Iterable[Block], left: Callable[[], float]
+) -> Iterator[tuple[int, Block]]:
+    for block in blocks:
+        began = time.monotonic()
+        yield len(done), block
+        done.append((block, time.monotonic() - began))
+        if left() < 0:
+            return
+
+
+def _keeping_up(
+    done: list[tuple[Block, float]], left: Callable[[], float]
+) -> Iterator[tuple[int, Block]]:
+    """A slower server leaves out every other block while it is behind, and so gets as deep."""
+    began, to_go_s, first_s, skipped = time.monotonic(), sum(s for _, s in done), 0.0, True
+    for index, (block, seconds) in enumerate(done):
+        is_behind = first_s and to_go_s * (time.monotonic() - began) / first_s > left()
+        is_needed = index == len(done) - 1 or any(prompt.follows for prompt in done[-1][0])
+        skipped = bool(is_behind) and not (skipped or is_needed)
+        to_go_s -= seconds
+        if not skipped:
+            first_s += seconds
+            yield index, block
 
 
 def _loading_order(group: Group) -> list[Arm]:
@@ -119,15 +138,3 @@ def _loading_order(group: Group) -> list[Arm]:
 def _turn_s(deadline: float, load_s: float, turns: int) -> float:
     """For each of the servers that are still to run. The first of them is loaded."""
     return (deadline - time.monotonic() - (turns - 1) * load_s) / (turns + _AUDIT_TURNS)
-
-
-def _set_the_pace(
-    group: Group, arm: Arm, choose: Chooser, end: float
-) -> tuple[list[Block], dict[str, Record | Failure]]:
-    done, outcomes = list[Block](), dict[str, Record | Failure]()
-    for block in choose(lambda: end - time.monotonic()):
-        outcomes |= group.time_block(arm, block, len(done))
-        done.append(block)
-        if arm.failure or (outcomes and time.monotonic() > end):
-            break
-    return done, outcomes

@@ -18,11 +18,8 @@ def reach_of(
     users: int | None = None,
 ) -> Reach:
     # A length that the user wrote out is that of their bare prompts' replies.
-    limit = setup.decoding.max_tokens if "max_tokens" in setup.decoding.model_fields_set else None
-    turns = turns_of(prompts, limit)
-    return Reach(
-        turns=turns,
-        depth=depth,
-        to_the_context=setup.prompts.sets == (SHIPPED_TRAFFIC,),
-        users=users or max(launcher.users, *(turn.users for turn in turns)),
-    )
+    is_written = "max_tokens" in setup.decoding.model_fields_set or not setup.sending.budgeted
+    limit = setup.decoding.max_tokens if is_written else None
+    turns = turns_of(prompts, limit, are_ours=setup.prompts.sets == (SHIPPED_TRAFFIC,))
+    most = users or max(launcher.users, *(turn.users for turn in turns))
+    return Reach(turns=turns, longest_reply=limit, depth=depth, users=most)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pytest_specdec.cache import digest
 from pytest_specdec.prompts.routes import CHAT, COMPLETIONS
 from pytest_specdec.records.replies import GREEDY
+from pytest_specdec.records.traffic import ServerCounts
 
 _BETWEEN_OBJECTS = b"}, {"
 
@@ -15,15 +16,6 @@ _BETWEEN_OBJECTS = b"}, {"
 def in_pieces(request_json: bytes) -> tuple[bytes, ...]:
     """Cut between its messages and tools, so that a log's requests can share those."""
     return tuple(request_json.split(_BETWEEN_OBJECTS))
-
-
-@dataclass(frozen=True)
-class Stop:
-    """What makes a request of the traffic into one that helps to price it."""
-
-    kind: Literal["inside", "whole", "depth", "users"]
-    size: int  # by kind: the most tokens to write, the depth, or the users
-    written: str = ""  # of the real reply, which it goes on from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +42,11 @@ class Prompt:
     # What a recording tells: the real reply's length, and when the request came and ended.
     reply_tokens: int | None = None
     span: tuple[float, float] | None = None
-    stop: Stop | None = None
+    counts: ServerCounts | None = None
+    # What a session's walk adds. With any of the first two, it goes as tokens.
+    extra: Literal["depth", "users", "threads"] | None = None  # why it is no turn of the traffic
+    padded_to: int | None = None  # tokens, with made-up code in front
+    limit: int | None = None  # of its reply, where that isn't the usual one
 
     @property
     def source(self) -> str:
@@ -105,26 +101,30 @@ class Prompt:
     def variant(self) -> str:
         if self.greedy:
             return GREEDY
-        if self.stop:
-            return self.stop.kind
+        if self.extra:
+            return self.extra
         return f"{self.synthetic[0]}:{self.synthetic[1]}" if self.synthetic else "real"
 
     @cached_property
     def content(self) -> str:
         """A digest of what is asked, whatever it is called."""
         earlier = self.follows.content if self.follows else None
-        stop = self.stop and vars(self.stop)
-        more = filter(None, [self._chat_json, self.greedy, self.route, stop])
+        more = filter(None, [self._chat_json, self.greedy, self.route, self.extra, self.padded_to])
         return digest([self.messages, earlier, self.synthetic, self.length, *more])
 
     def greedy_twin(self) -> "Prompt":
         return replace(
-            self, id=f"{self.id}@{GREEDY}", origin=self.source, greedy=True, previous=None
+            self,
+            id=f"{self.id}@{GREEDY}",
+            origin=self.source,
+            greedy=True,
+            previous=None,
+            limit=None,
         )
 
-    def as_stop(self, stop: Stop, number: int = 0) -> "Prompt":
-        name = f"{self.id}@{stop.kind}{stop.size}" + (f"-{number}" if number else "")
-        return replace(self, id=name, origin=self.source, stop=stop, previous=None)
+    def as_extra(self, why: Literal["depth", "users", "threads"], number: int) -> "Prompt":
+        name = f"{self.id}@{why}{number}"
+        return replace(self, id=name, origin=self.source, extra=why, previous=None)
 
     def turns(self) -> list["Prompt"]:
         """The conversation as one prompt for each turn."""

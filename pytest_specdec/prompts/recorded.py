@@ -1,10 +1,12 @@
 """What a log tells of a request beside its text: its route, its times and its reply's length."""
 
+import dataclasses
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError, model_validator
 
 from pytest_specdec.prompts.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from pytest_specdec.records.traffic import ServerCounts
 
 COLUMN = "recorded"
 _COUNTS = (("usage", "completion_tokens"), ("usage", "output_tokens"), ("timings", "predicted_n"))
@@ -25,6 +27,21 @@ class Recorded(BaseModel):
         if self.route not in (CHAT, COMPLETIONS, MESSAGES, RESPONSES):
             raise ValueError(f"write {COMPLETIONS}, {MESSAGES} or {RESPONSES} as its route")
         return self
+
+    @property
+    def counts(self) -> ServerCounts | None:
+        """None unless they are all there, and can be true."""
+        told = self.timings or {}
+        counts = {
+            own.name: told[own.name] for own in dataclasses.fields(ServerCounts) if own.name in told
+        }
+        if not (
+            {"prompt_n", "predicted_n"} <= counts.keys()
+            and all(0 <= n < 2**31 for n in counts.values())
+        ):
+            return None
+        found = ServerCounts(**{name: int(count) for name, count in counts.items()})
+        return found if found.draft_n_accepted <= found.draft_n else None
 
     @property
     def span(self) -> tuple[float, float] | None:

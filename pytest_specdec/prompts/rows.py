@@ -73,6 +73,7 @@ def prompt_of(row: Any, default_id: str, benchmark: str) -> Prompt:
         sent=sent,
         reply_tokens=recorded.reply_tokens,
         span=recorded.span,
+        counts=recorded.counts,
         conversation=str(conversation) if isinstance(conversation, str | int) else "",
         later_turns=tuple(later_turns),
         domain=_label(fields, "domain", "category").lower() or "general",

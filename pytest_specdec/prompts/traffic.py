@@ -2,7 +2,7 @@
 
 import random
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from pytest_specdec.prompts.prompt import Prompt
@@ -15,17 +15,20 @@ _WORDS = (  # noqa: SIM905
 ).split()
 
 
-def turns_of(prompts: Sequence[Prompt], limit: int | None) -> list[Turn]:
+def turns_of(prompts: Sequence[Prompt], limit: int | None, are_ours: bool = False) -> list[Turn]:
     """`limit` is that of a bare prompt's reply. A client's request has its own, or none."""
     replies, users = shown_replies(prompts), _users(prompts)
     return [
         Turn(
             prompt=prompt.id,
             size=prompt.size,
+            domain=prompt.domain,
             is_later=prompt.previous is not None,
-            shared=_shared(prompt, prompt.previous or before),
+            is_ours=are_ours,
+            shared=_shared(prompt, prompt.previous or before, replies),
             reply_size=len(replies[prompt.id]) if prompt.id in replies else None,
-            reply_tokens=prompt.reply_tokens,
+            reply_tokens=prompt.counts.predicted_n if prompt.counts else prompt.reply_tokens,
+            recorded=prompt.counts,
             limit=prompt.own_limit or (None if prompt.chat or prompt.id in replies else limit),
             users=users.get(prompt.id, 1),
         )
@@ -45,7 +48,7 @@ def shown_replies(prompts: Sequence[Prompt]) -> dict[str, str]:
     return found
 
 
-def _shared(prompt: Prompt, before: Prompt | None) -> int:
+def _shared(prompt: Prompt, before: Prompt | None, replies: Mapping[str, str]) -> int:
     if prompt.follows:
         return prompt.follows.size
     total, earlier = 0, before.messages if before else ()
@@ -53,7 +56,7 @@ def _shared(prompt: Prompt, before: Prompt | None) -> int:
         if (role, text) != (earlier_role, earlier_text):
             return total + _common_start(text, earlier_text)
         total += len(text)
-    return total
+    return total + (len(replies.get(before.id, "")) if before and prompt.previous else 0)
 
 
 def _common_start(text: str, other: str) -> int:

@@ -20,11 +20,10 @@ from pytest_specdec.records.replies import (
     Record,
     Reply,
     Sampling,
-    Slice,
     Usage,
 )
 from pytest_specdec.records.runs import Hardware, Launch, ModelFile, Run, RunConfig
-from pytest_specdec.records.traffic import Turn
+from pytest_specdec.records.traffic import ServerCounts, Turn
 from pytest_specdec.records.workloads import Costs, Diversity, Latencies, Selection
 
 __all__ = [
@@ -59,7 +58,7 @@ __all__ = [
     "RunKey",
     "Sampling",
     "Selection",
-    "Slice",
+    "ServerCounts",
     "StoredBaseline",
     "StoredCell",
     "Thresholds",

@@ -94,6 +94,7 @@ class Reply:
     token_count: int  # predicted_n, less what old builds count past the end of text
     drafted: list[int] = field(default_factory=list)  # for each round; 0 for a plain pass
     accepted: list[int] = field(default_factory=list)
+    round_ms: list[float] = field(default_factory=list)  # where the request asked for them
     tokens: list[int] = field(default_factory=list)
     lost_ids: bool = False  # `tokens` has gaps that couldn't be filled
     text: str = ""
@@ -219,16 +220,3 @@ class Failure:
     @property
     def is_incident(self) -> bool:
         return self.cause in ("crash", "hang", "retried")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Slice:
-    """A few rounds, timed a moment from the other servers' own."""
-
-    launch: str
-    turn: int  # the same on every server that was given this place
-    prefill_n: int
-    prefill_ms: float
-    drafted: list[int] = field(default_factory=list)  # for each round
-    round_ms: list[float] = field(default_factory=list)
-    generated: int = 0

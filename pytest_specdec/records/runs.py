@@ -5,7 +5,7 @@ from typing import Any
 
 from pytest_specdec.records.audits import Audit, Calibration, Fork
 from pytest_specdec.records.findings import Finding
-from pytest_specdec.records.replies import Failure, Record, Slice
+from pytest_specdec.records.replies import Failure, Record
 from pytest_specdec.registry import DEFAULT_ENGINE
 
 UNIDENTIFIED = "unidentified"  # the fingerprint of a server that can change unseen
@@ -17,6 +17,7 @@ class Launch:
     date: str = ""
     load_s: float = 0.0
     generated: int = 0
+    token_ms: float | None = None  # roughly, as it warmed up
     system_info: str = ""
     k_limit: int | None = None  # the draft length that the server said it would use
     ctx: int | None = None  # of one slot, as the server told it
@@ -97,7 +98,6 @@ class Run:
     calibrations: list[Calibration] = field(default_factory=list)
     forks: list[Fork] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
-    slices: list[Slice] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     damaged: dict[str, int] = field(default_factory=dict)  # file -> lines that can't be read
 
@@ -114,13 +114,12 @@ class Run:
     @property
     def generated_tokens(self) -> int:
         timed = sum(record.token_count + record.untimed_tokens for record in self.records)
-        sliced = sum(piece.generated for piece in self.slices)
         probes: list[Audit | Calibration | Fork] = [*self.audits, *self.calibrations, *self.forks]
         warm_ups = sum(launch.generated for launch in self.launches)
-        return timed + sliced + warm_ups + sum(probe.generated for probe in probes)
+        return timed + warm_ups + sum(probe.generated for probe in probes)
 
 
-Line = Record | Failure | Audit | Calibration | Fork | Launch | Slice | Finding
+Line = Record | Failure | Audit | Calibration | Fork | Launch | Finding
 # The type of a line -> its file, and its list in a Run.
 LINE_FILES: dict[type, tuple[str, str]] = {
     Record: ("results.jsonl", "records"),
@@ -129,6 +128,5 @@ LINE_FILES: dict[type, tuple[str, str]] = {
     Calibration: ("calibrations.jsonl", "calibrations"),
     Fork: ("forks.jsonl", "forks"),
     Launch: ("launches.jsonl", "launches"),
-    Slice: ("slices.jsonl", "slices"),
     Finding: ("findings.jsonl", "findings"),
 }

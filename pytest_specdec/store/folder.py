@@ -112,7 +112,7 @@ class Store:
             getattr(run, field).extend(lines)
             if torn:
                 run.damaged[file] = torn
-        return migration.migrated_run(run)
+        return migration.migrated_run(run, self.files)
 
     def needed_run(self, name: str | None) -> Run | None:
         """A run that the index points at, so that it must be there."""

@@ -90,11 +90,21 @@ def _repr(value: Any) -> str:
     return f"{name}({', '.join(f'{field}={_repr(getattr(value, field))}' for field in fields)})"
 
 
-def migrated_run(run: Run) -> Run:
+def migrated_run(run: Run, files: Files) -> Run:
     if run.config.edition == EDITION:
         return run
-    run = _with_command_and_samplers(run)
+    run = _with_sliced_tokens(_with_command_and_samplers(run), files)
     return replace(run, records=[*map(_with_origin, run.records)])
+
+
+def _with_sliced_tokens(run: Run, files: Files) -> Run:
+    """Of their slices, only the count of tokens is still used."""
+    counts = re.findall(rb'"generated":(\d+)', files.read(f"runs/{run.name}/slices.jsonl"))
+    if not (counts and run.launches):
+        return run
+    first, *others = run.launches
+    first = replace(first, generated=first.generated + sum(map(int, counts)))
+    return replace(run, launches=[first, *others])
 
 
 def _with_origin(record: Record) -> Record:
@@ -145,7 +155,7 @@ def _published(files: Files, name: str) -> list[dict[str, Any]]:
 
 
 def migrated_entries(entries: list[Entry], files: Files, load: LoadRun) -> list[Entry]:
-    if all(entry.edition >= _THIRD_EDITION for entry in entries):
+    if all(entry.edition == EDITION for entry in entries):
         return entries
     figures = {(cell["campaign"], cell["id"]): cell for cell in _published(files, "summary.json")}
     gated = {cell["id"]: cell for cell in _published(files, "gate.json")}
@@ -157,27 +167,43 @@ def migrated_entries(entries: list[Entry], files: Files, load: LoadRun) -> list[
             old_side = load(old_runs.get(entry.id)) if is_gated else None
             entry = replace(entry, lost=_lost_lines(entry, old_side, load))
         entry = _with_settled_figures(entry, figures.get((entry.campaign, entry.id), {}), load)
-        return replace(entry, settled_gate=gated.get(entry.id, {}) if is_gated else {})
+        then = gated.get(entry.id, {}) if is_gated else {}
+        # The third release's gate is worked out again, unless slices timed its threads.
+        is_settled = entry.edition < _THIRD_EDITION or then.get("threads_change_ci")
+        return replace(entry, settled_gate=then if is_settled else {})
 
-    return [entry if entry.edition >= _THIRD_EDITION else migrated(entry) for entry in entries]
+    return [entry if entry.edition == EDITION else migrated(entry) for entry in entries]
 
 
 def _with_settled_figures(entry: Entry, published: dict[str, Any], load: LoadRun) -> Entry:
-    """The second release had control variates, n-gram replay and another estimator for slices."""
+    """They had slices and another model of a session. The second had control variates too."""
     run = load(entry.run)
     is_traced = bool(run and entry.replayed_from and entry.replayed_from == run.config.baseline_run)
     is_sliced = published.get("timing") == "slices" or published.get("disagreement")
     is_its_own = published.get("run") == entry.run and published.get("status") == "ok"
-    is_settled = is_its_own and (is_traced or is_sliced or entry.controlled_by)
+    session = _settled_session(published)
+    is_settled = is_its_own and (is_traced or is_sliced or entry.controlled_by or session)
     return replace(
         entry,
-        settled=published if is_settled else {},
+        settled=published | session if is_settled else {},
         replayed_from=None if is_traced else entry.replayed_from,
         evidence={
-            name: {file: count for file, count in counts.items() if file != "traces.jsonl"}
+            name: {
+                file: count
+                for file, count in counts.items()
+                if file not in ("traces.jsonl", "slices.jsonl")
+            }
             for name, counts in entry.evidence.items()
         },
     )
+
+
+def _settled_session(published: dict[str, Any]) -> dict[str, Any]:
+    if not published.get("traffic"):
+        return {}
+    kept = ("prefill_share", "prefill_time_saved", "decode_time_saved", "by_depth", "by_users")
+    saved = {key: published[f"traffic_{key}"] for key in ("time_saved", "time_saved_ci")}
+    return {"session": {key: published[key] for key in kept} | published["traffic"] | saved}
 
 
 def _lost_lines(entry: Entry, old_side: Run | None, load: LoadRun) -> str | None:

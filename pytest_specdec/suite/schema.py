@@ -181,7 +181,7 @@ class Measure(Table):
     threads: Count | None = None
     timeout: Seconds | None = None
     resync_every: Count = 8
-    timing: Literal["auto", "slices", "replies"] = "auto"
+    timing: Literal["auto", "slices", "replies"] = "auto"  # "slices" is the same as "auto"
 
 
 class Drafter(Table):

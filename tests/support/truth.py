@@ -15,19 +15,9 @@ from pytest_specdec.analysis.change.changes import Changes
 from pytest_specdec.analysis.change.gate_rule import judge_group
 from pytest_specdec.analysis.output.lossless import judge
 from pytest_specdec.analysis.speed.figures import cell_figures
-from pytest_specdec.analysis.speed.slices import timed_sample, with_whole_replies
 from pytest_specdec.analysis.speed.speedup import wall_speedup
 from pytest_specdec.jobs.tune_grid import DEFAULT_K
-from pytest_specdec.records import (
-    Audit,
-    Calibration,
-    Divergence,
-    GateRule,
-    Launch,
-    Record,
-    Run,
-    Slice,
-)
+from pytest_specdec.records import Audit, Calibration, Divergence, GateRule, Launch, Record, Run
 from tests.support.lab import SOLO
 from tests.support.standin import play_rounds
 

@@ -1,6 +1,5 @@
 """A cell's result, and the parts that it is made of besides its figures."""
 
-import math
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
@@ -10,11 +9,9 @@ from pytest_specdec.analysis.cell.scope import Scope
 from pytest_specdec.analysis.cell.versus import Versus
 from pytest_specdec.analysis.faults.soundness import Soundness, soundness
 from pytest_specdec.analysis.output.lossless import Losslessness
-from pytest_specdec.analysis.pricing.traffic import AtDepth, AtUsers, Priced
+from pytest_specdec.analysis.session.saving import AtDepth, AtUsers, Part, Saving, speedups_of
 from pytest_specdec.analysis.speed.cost_model import BestK
 from pytest_specdec.analysis.speed.figures import Figures
-from pytest_specdec.analysis.speed.slices import Timing
-from pytest_specdec.analysis.speed.speedup import time_saved
 from pytest_specdec.analysis.speed.thresholds import AgainstBound, Check, pays
 from pytest_specdec.analysis.speed.workloads import Gap, Serving
 from pytest_specdec.records import Entry, Finding, Record, RunConfig
@@ -71,7 +68,8 @@ class Basis:
     k_effective: int | None = None
     predicted: bool = False
     probes: int = 0
-    timing: Timing = field(default_factory=Timing)
+    timing: str = "replies"  # or "core"; earlier releases also had "slices"
+    disagreement: float | None = None  # of those slices with whole replies
     sampled: bool = False
     cached_share: float | None = None  # of the prompt tokens
     loops: int = 0
@@ -96,7 +94,7 @@ class Workloads:
     serving: Serving | None = None
     modelled: list[BestK] = field(default_factory=list)
     versus: Versus | None = None
-    priced: Priced | None = None
+    session: Saving | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +107,7 @@ class Settled(Figures):
     probes: int
     timing: str
     disagreement: float | None
+    session: Saving | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,41 +144,49 @@ class CellResult(Workloads, Output, Basis, Status, Figures):
     @property
     def advised(self) -> Figures:
         """What advice goes by: no loops, and the time of the whole traffic."""
-        figures = self.without_loops or Figures(
-            **{f.name: getattr(self, f.name) for f in fields(Figures)}
-        )
-        if not (priced := self.priced):
-            return figures
-        speedup, noise = math.exp(priced.gain.value), priced.gain.noise
-        saved, interval = time_saved(speedup, noise)
-        parts = figures if priced.as_run else priced
+        whole = Figures(**{f.name: getattr(self, f.name) for f in fields(Figures)})
+        if not (session := self.session):
+            return self.without_loops or whole
         return replace(
-            figures,
-            wall_speedup=speedup,
-            wall_speedup_ci=noise.around_ratio(speedup),
-            time_saved=saved,
-            time_saved_ci=interval,
-            prefill_share=parts.prefill_share,
-            prefill_time_saved=parts.prefill_time_saved,
-            decode_time_saved=parts.decode_time_saved,
+            _with_saving(
+                self.without_loops if self.without_loops and self.without_loops.n else whole,
+                session,
+            ),
+            prefill_share=session.prefill_share,
+            prefill_time_saved=session.prefill_time_saved,
+            decode_time_saved=session.decode_time_saved,
         )
 
     @property
     def traffic_time_saved(self) -> float | None:
-        return self.advised.time_saved if self.priced else None
+        return self.advised.time_saved if self.session else None
 
     @property
     def traffic_time_saved_ci(self) -> Interval | None:
-        return self.advised.time_saved_ci if self.priced else None
+        return self.advised.time_saved_ci if self.session else None
 
     @property
     def by_depth(self) -> list[AtDepth]:
-        return self.priced.by_depth if self.priced else []
+        return self.session.by_depth if self.session else []
 
     @property
     def by_users(self) -> list[AtUsers]:
-        return self.priced.by_users if self.priced else []
+        return self.session.by_users if self.session else []
 
     @property
     def advised_by_domain(self) -> dict[str, Figures]:
-        return self.domains_without_loops if self.loops else self.by_domain
+        ran = self.domains_without_loops if self.loops else self.by_domain
+        if not (self.session and self.session.by_domain):
+            return ran
+        parts = self.session.by_domain.items()
+        return {name: _with_saving(ran.get(name) or self.advised, part) for name, part in parts}
+
+
+def _with_saving(figures: Figures, saving: Saving | Part) -> Figures:
+    return replace(
+        figures,
+        wall_speedup=1 / max(1e-9, 1 - saving.time_saved),
+        wall_speedup_ci=speedups_of(saving.time_saved_ci),
+        time_saved=saving.time_saved,
+        time_saved_ci=saving.time_saved_ci,
+    )

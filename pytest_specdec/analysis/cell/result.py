@@ -11,6 +11,7 @@ from pytest_specdec.analysis.basis.sample import (
     Sample,
     exclusions,
     lost_too_many,
+    on_one_clock,
     paired,
     usable,
 )
@@ -26,7 +27,7 @@ from pytest_specdec.analysis.faults.findings import (
 )
 from pytest_specdec.analysis.output import lossless
 from pytest_specdec.analysis.output.lossless import Losslessness
-from pytest_specdec.analysis.pricing.gain import priced
+from pytest_specdec.analysis.session.saving import session_saving
 from pytest_specdec.analysis.speed import replay
 from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted, modelled_k
 from pytest_specdec.analysis.speed.figures import (
@@ -37,13 +38,12 @@ from pytest_specdec.analysis.speed.figures import (
     without_draft_counts,
 )
 from pytest_specdec.analysis.speed.loops import loops
-from pytest_specdec.analysis.speed.slices import Timing, timed_sample
 from pytest_specdec.analysis.speed.thresholds import check_thresholds
 from pytest_specdec.analysis.speed.workloads import serving, synthetic_gaps
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.records import Entry, Finding, Record, Run
 from pytest_specdec.records.kinds import is_ngram
-from pytest_specdec.records.traffic import STOPS
+from pytest_specdec.records.traffic import EXTRAS
 
 __all__ = ["CellResult", "LoadRun", "Telemetry", "audited", "cell_result", "runs_of"]
 
@@ -71,8 +71,8 @@ def cell_result(entry: Entry, load: LoadRun) -> CellResult:
         )
     run, baseline = runs
     pairs = paired(run, baseline)
-    real = [pair for pair in pairs if pair[0].variant == "real"]
-    sample, timing = timed_sample(real, run, baseline)
+    real = on_one_clock([pair for pair in pairs if pair[0].variant == "real"])
+    sample = Sample.of(real)
     status, prediction = (
         _status(entry, run, baseline, pairs, load),
         _prediction(entry, sample, load),
@@ -83,14 +83,14 @@ def cell_result(entry: Entry, load: LoadRun) -> CellResult:
         return CellResult(**vars(replace(status, status="failed", reason=failure)), n=len(sample))
     estimator = _Estimator(entry, run, bool(prediction))
     timed = [record for record, _ in usable(real)]
-    kept = [pair for pair in usable(pairs) if pair[0].variant not in STOPS]
+    kept = [pair for pair in usable(pairs) if pair[0].variant not in EXTRAS]
     result = CellResult(
         **vars(status),
         **vars(estimator.figures(sample, run.config.prompt_count)),
         by_domain=estimator.by_domain(sample),
         predicted=bool(prediction),
         probes=prediction.probes if prediction else 0,
-        timing=timing,
+        timing="core" if timed and timed[0].one_core else "replies",
         sampled=any(record.is_sampled for record in timed),
         cached_share=_cached_share(timed),
         telemetry=telemetry_of(run),
@@ -104,8 +104,7 @@ def cell_result(entry: Entry, load: LoadRun) -> CellResult:
         return _with_workload(result, sample, kept)
     result = _with_output(_without_loops(result, estimator, sample, timed), run, baseline)
     if entry.traffic and run is not baseline:
-        found = priced(entry.traffic, run, baseline, baseline, always=entry.campaign == VERSUS)
-        result = replace(result, priced=found)
+        result = replace(result, session=session_saving(entry.traffic, run, baseline))
     result = _with_workload(_as_settled(result), sample, kept)
     return replace(result, checks=check_thresholds(result, entry.thresholds))
 
@@ -174,8 +173,8 @@ def _as_settled(result: CellResult) -> CellResult:
     if not result.entry.settled:
         return result
     settled = vars(TypeAdapter(Settled).validate_python(result.entry.settled))
-    timing = Timing(settled.pop("timing"), settled.pop("disagreement"))
-    return replace(result, **settled, timing=timing)
+    settled["session"] = settled["session"] or result.session
+    return replace(result, **settled)
 
 
 def _versus(entry: Entry, run: Run, baseline: Run, load: LoadRun) -> Versus | None:
@@ -191,7 +190,8 @@ def _loop_finding(prompts: list[str], total: int) -> Finding:
     return Finding(
         "loop",
         f"{len(prompts)} of {total} replies fell into a loop, first on {prompts[0]}. That flatters "
-        "a drafter, so the advice leaves them out. Try a higher temperature or a repeat penalty.",
+        "a drafter, so the advice doesn't go by them. Try a higher temperature or a repeat "
+        "penalty.",
     )
 
 

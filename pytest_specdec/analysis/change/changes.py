@@ -13,7 +13,6 @@ from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.analysis.basis.paired_times import LogRatio, PairedTimes
 from pytest_specdec.analysis.basis.sample import Pair, on_one_clock, possible, usable
 from pytest_specdec.analysis.change.threads import Threads
-from pytest_specdec.analysis.speed.slices import SlicePair
 from pytest_specdec.records import Record, StoredCell
 
 _ENOUGH_STORED_LAUNCHES = 4  # to estimate the variance between them
@@ -59,14 +58,10 @@ class Changes:
     stored_launches: float = math.inf
 
     @classmethod
-    def between(
-        cls, pairs: Sequence[Pair], slices: Sequence[SlicePair] | None = None, users: int = 1
-    ) -> "Changes":
-        """From pairs of the new build's record and the old one's.
-
-        `slices` are with all threads, and None for a server that has only one.
-        """
-        pairs = possible(on_one_clock(pairs))
+    def between(cls, pairs: Sequence[Pair], has_threads: bool = False, users: int = 1) -> "Changes":
+        """From pairs of the new build's record and the old one's."""
+        with_threads = [pair for pair in pairs if pair[0].variant == "threads"]
+        pairs = possible(on_one_clock([pair for pair in pairs if pair[0].variant != "threads"]))
         numbers, replies = _launch_numbers(pairs), usable(pairs)
         one_core = any(new.one_core for new, _ in pairs)
         return cls(
@@ -78,7 +73,7 @@ class Changes:
             # With several users, a request also waits for the others.
             waiting=_times(pairs, numbers, _with_waiting_ms) if users == 1 else None,
             one_core=one_core,
-            threads=Threads.of(slices) if one_core and slices is not None else None,
+            threads=Threads.of(with_threads) if one_core and has_threads else None,
         )
 
     @classmethod

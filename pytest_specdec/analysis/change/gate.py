@@ -14,7 +14,6 @@ from pytest_specdec.analysis.change.gate_rule import PASSES, GateCell, judge_gro
 from pytest_specdec.analysis.change.stored import differences, pairs_of
 from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED
 from pytest_specdec.analysis.faults.findings import errors_of_one_side
-from pytest_specdec.analysis.speed.slices import paired_slices
 from pytest_specdec.records import Entry, Failure, Finding, GateRule, StoredBaseline, StoredCell
 from pytest_specdec.records.findings import OF_STATE, PROBES_STOPPED
 
@@ -138,6 +137,7 @@ def _not_comparable(new: CellResult, why_not_old: str | None, old_failed: bool) 
         return _incomplete(new.id, new.findings[0].message, [])
     if why_not_old:
         now = "" if new.status == "ok" else f" On the new side it is {new.status}: {new.reason}."
+        now = " So it is on the new one." if new.reason and new.reason in why_not_old else now
         cell = replace(cell, doubt="not-run" if old_failed else "not-comparable")
         cell = replace(cell, cause="broken") if new.broke_down and not old_failed else cell
         return _Case(replace(cell, notes=[f"Not compared: {why_not_old}.{now}"]))
@@ -228,8 +228,7 @@ def _against_live(new: CellResult, old: CellResult | None, load: LoadRun) -> _Ca
     accepted = sum(before.draft_n_accepted for _, before in pairs)
     cell = _with_drafts(cell, new, bool(old.draft_n), accepted)
     one_thread = new_run.config.one_thread and old_run.config.one_thread
-    slices = None if one_thread else paired_slices(new_run, old_run)
-    changes = Changes.between(pairs, slices, new.entry.concurrency or 1)
+    changes = Changes.between(pairs, not one_thread, new.entry.concurrency or 1)
     return _Case(_with_features(cell, new.system_info, old.system_info), changes)
 
 

@@ -78,7 +78,7 @@ def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
     defaults = result.config.defaults if result.is_baseline else {}  # they are the build's
     command = result.config.command if result.config.as_typed else []  # ours follows from the rest
     config = replace(result.config, command=command, to_paste=None, folder=None, defaults=defaults)
-    if result.timing.method == "core":  # its speedups are those of a machine with one thread
+    if result.timing == "core":  # its speedups are those of a machine with one thread
         config = replace(config, hardware=replace(config.hardware, threads=1))
     return StoredCell(
         id=result.id,

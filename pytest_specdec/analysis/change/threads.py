@@ -14,9 +14,9 @@ import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.analysis.basis.paired_times import LogRatio
-from pytest_specdec.analysis.speed.slices import SlicePair
+from pytest_specdec.analysis.basis.sample import Pair
+from pytest_specdec.analysis.session.saving import LAUNCH_LUCK
 
-_LAUNCH_LUCK = 0.02  # the standard deviation between two launches of one build
 _LEAST_ROUNDS = 8
 _Z = 1.96
 
@@ -28,10 +28,10 @@ class Threads:
     by_launch: list[float]  # the log of the gain in speed
 
     @classmethod
-    def of(cls, slices: Sequence[SlicePair]) -> "Threads":
-        """From pairs of the new build's slice and the old one's."""
-        rounds = [found for pair in slices for found in _equal_rounds(pair)]
-        # A slice ends on rounds that have no room to draft, which a reply has few of.
+    def of(cls, pairs: Sequence[Pair]) -> "Threads":
+        """From pairs of the new build's record and the old one's."""
+        rounds = [found for pair in pairs for found in _equal_rounds(pair)]
+        # A lookup drafter has many plain rounds, which would hide those that draft.
         drafting = [own for own in rounds if own.drafts]
         rounds = drafting if len(drafting) >= _LEAST_ROUNDS else rounds
         gains = defaultdict(list)
@@ -47,13 +47,15 @@ class _Round(NamedTuple):
     gain: float
 
 
-def _equal_rounds(pair: SlicePair) -> Iterator[_Round]:
+def _equal_rounds(pair: Pair) -> Iterator[_Round]:
     """Those before the drafts first differ in length."""
     new, old = pair
-    for index, (size, old_size) in enumerate(zip(new.drafted, old.drafted, strict=False)):
+    for size, old_size, ms, old_ms in zip(
+        new.drafted, old.drafted, new.round_ms, old.round_ms, strict=False
+    ):
         if size != old_size:
             return
-        yield _Round(new.launch, size > 0, math.log(old.round_ms[index] / new.round_ms[index]))
+        yield _Round(new.launch, size > 0, math.log(old_ms / ms))
 
 
 def _median(gains: list[float], launches: int) -> LogRatio:
@@ -64,5 +66,5 @@ def _median(gains: list[float], launches: int) -> LogRatio:
     ordered = np.sort(gains)
     outer = max(1, round((count + 1) / 2 - _Z * math.sqrt(count) / 2))
     se = float(ordered[-outer] - ordered[outer - 1]) / (2 * _Z)
-    noise = Noise(se**2, count - 1) + Noise(_LAUNCH_LUCK**2 / launches)
+    noise = Noise(se**2, count - 1) + LAUNCH_LUCK.times(launches**-0.5)
     return LogRatio(float(np.median(ordered)), noise)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pytest_specdec.analysis.basis.paired_times import LogRatio
 from pytest_specdec.analysis.basis.sample import paired, usable
-from pytest_specdec.analysis.pricing.traffic import AtUsers, wave_times
+from pytest_specdec.analysis.session.saving import AtUsers, wave_times
 from pytest_specdec.analysis.speed.loops import without_loops
 from pytest_specdec.analysis.speed.speedup import time_saved
 from pytest_specdec.records import Run

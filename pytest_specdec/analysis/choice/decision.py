@@ -1,4 +1,4 @@
-"""Whether the setting that won a race beats the present one, on prompts that the race never saw."""
+"""Whether the setting that won a race beats the present one, on a walk of its own."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -6,9 +6,8 @@ from typing import Literal
 
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
 from pytest_specdec.analysis.basis.intervals import Interval
-from pytest_specdec.analysis.basis.paired_times import LogRatio
-from pytest_specdec.analysis.cell.result import CellResult, LoadRun, runs_of
-from pytest_specdec.analysis.pricing.gain import needs_pricing, traffic_gain
+from pytest_specdec.analysis.cell.result import CellResult, LoadRun
+from pytest_specdec.analysis.session.saving import session_saving, turn_of
 
 WORTH_A_CHANGE = 0.05
 Advice = Literal["change", "keep", "undecided"]
@@ -49,12 +48,7 @@ def decide(cells: list[CellResult], load: LoadRun) -> Decision:
     found = []
     for cell in (cell for cell in cells if cell is not rival and cell.is_sound):
         if rival.status == "ok" and (gain := _gain(cell, rival, load)):
-            speedup = math.exp(gain.value)
-            # A priced interval allows for the luck of a single launch.
-            is_priced = needs_pricing(cell.entry.traffic, _cap(cell))
-            has_interval = cell.launches > 1 or is_priced
-            ends = gain.noise.around_ratio(speedup) if has_interval else None
-            found.append((speedup, ends, cell))
+            found.append((*gain, cell))
     present = own or baseline
     ratio, interval, best = max(
         found, key=lambda item: (bool(item[1] and item[1][0] > 1), item[0]), default=(None,) * 3
@@ -80,11 +74,19 @@ def decide(cells: list[CellResult], load: LoadRun) -> Decision:
     return decision
 
 
-def _cap(cell: CellResult) -> int:
-    return int(cell.config.decoding["max_tokens"]) if cell.config else 0
-
-
-def _gain(cell: CellResult, rival: CellResult, load: LoadRun) -> LogRatio | None:
-    ours, theirs = runs_of(cell.entry, load), runs_of(rival.entry, load)
+def _gain(
+    cell: CellResult, rival: CellResult, load: LoadRun
+) -> tuple[float, Interval | None] | None:
+    """The cell's speedup over its rival, with the interval."""
+    if cell.is_baseline:  # the rival's own figure, turned round
+        own = rival.advised
+        ends = own.wall_speedup_ci and (1 / own.wall_speedup_ci[1], 1 / own.wall_speedup_ci[0])
+        return (1 / own.wall_speedup, ends) if own.wall_speedup else None
+    ours, theirs = load(cell.entry.run), load(rival.entry.run)
     assert ours and theirs
-    return traffic_gain(cell.entry.traffic, ours[0], *theirs)
+    # The first two releases kept no traffic, so the requests that ran stand for it.
+    turns = cell.entry.traffic or [
+        turn_of(record) for record in ours.records if record.variant == "real"
+    ]
+    saving = session_saving([replace(turn, recorded=None) for turn in turns], ours, theirs)
+    return (saving.speedup, saving.speedup_ci) if saving else None

@@ -71,18 +71,6 @@ def time_saved(speedup: float, noise: Noise) -> tuple[float, Interval | None]:
     return 1 - 1 / speedup, ends and (1 - 1 / ends[0], 1 - 1 / ends[1])
 
 
-def wall_gain(sample: Sample, over: Sample) -> tuple[float, Noise] | None:
-    """Of one cell over another that ran beside the same baseline, on the prompts in common."""
-    sample = sample.of_prompts(over.all_prompts)
-    if not len(sample):
-        return None
-    times, other = wall_times(sample), wall_times(over)
-    other_ms = dict(zip(other.prompt, other.ms, strict=True))
-    before = np.array([other_ms[prompt] for prompt in times.prompt])
-    ratio, noise = _ratio_over_conversations(before, times)
-    return ratio, noise + sample.shared_noise + over.shared_noise
-
-
 def _ratio_over_conversations(before: Floats, times: WallTimes) -> tuple[float, Noise]:
     conversation = np.unique(times.conversation, return_inverse=True)[1]
     ratio = PairedTimes(np.zeros(len(before)), conversation, before, times.ms).over_turns()

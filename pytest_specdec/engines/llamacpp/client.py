@@ -13,21 +13,25 @@ from urllib.parse import urlencode
 from pydantic import TypeAdapter
 
 from pytest_specdec.abilities import AnyReply, Continuation, TopLogprobs
+from pytest_specdec.analysis.basis.sample import shared_length
+from pytest_specdec.deadline import OutOfTime, seconds_left
 from pytest_specdec.engine import Request
 from pytest_specdec.engines.llamacpp import routes
 from pytest_specdec.engines.llamacpp.repeat import DROWSY_S, completion_body
 from pytest_specdec.engines.llamacpp.samplers import UNCUT
-from pytest_specdec.engines.llamacpp.stream import read_slice, read_stream, reply_of
+from pytest_specdec.engines.llamacpp.stream import read_stream, reply_of, round_times
 from pytest_specdec.engines.shared.transport import Transport, understood
 from pytest_specdec.errors import InvalidReplyError, RequestError, ServerError
 from pytest_specdec.prompts.routes import COMPLETIONS
-from pytest_specdec.records import Finding, Reply, Slice
+from pytest_specdec.records import Finding, Reply
 
 _SILENCE_S = 60.0
 _WAKING_S = 600
 _PREFILL_S_PER_TOKEN = 0.2
 _DECODE_S_PER_TOKEN = 1.0
-_LATE_S, _LATE_FACTOR = 10, 5  # past the budget: so long, and so many times what the work needs
+# Under a budget, a silence is a hang after so long, and so many times what the work needs.
+_LATE_S, _LATE_FACTOR = 10, 5
+_ENOUGH_TO_PACE = 16  # tokens of a prompt
 _FILLER_TOKENS = 8  # fewer don't clear an old build's last draft
 _FILLER = (
     "Tide tables list high and low water for each day. Harbour pilots read them before dawn, "
@@ -39,7 +43,7 @@ _IDS, _LOGPROBS = TypeAdapter(list[int]), TypeAdapter(TopLogprobs)
 class Client:
     """Raises RequestError for a refused request, and ServerError for silence."""
 
-    has_chat_template = has_chat_route = True
+    has_chat_template = has_chat_route = clocks_rounds = True
 
     def __init__(self, port: int | Transport, timeout: float | None = None, slots: int = 1) -> None:
         self._http = Transport(f"http://127.0.0.1:{port}") if isinstance(port, int) else port
@@ -54,8 +58,10 @@ class Client:
         self.drafts = False
         # What ends its thinking when a budget is spent. None where it is known to have none.
         self.budget_message: str | None = ""
-        self.deadline: float | None = None
-        self._paces = _PREFILL_S_PER_TOKEN, _DECODE_S_PER_TOKEN
+        self.load_s = 0.0
+        # The slowest that it has been, for a prompt's token and for a round.
+        self.read_s, self.round_s = 0.0, 0.0
+        self._cached: Sequence[int] = ()
 
     def close(self) -> object:
         """No connection is kept."""
@@ -100,12 +106,20 @@ class Client:
             timings = answer.get("timings") or {}
             self.drafts = bool(timings.get("draft_n"))
         with suppress(RequestError), understood():
-            self._paces = (
-                timings["prompt_ms"] / timings["prompt_n"] / 1000,
-                timings["predicted_ms"] / timings["predicted_n"] / 1000,
+            self.read_s = max(self.read_s, timings["prompt_ms"] / timings["prompt_n"] / 1000)
+            self.round_s = max(
+                self.round_s, timings["predicted_ms"] / timings["predicted_n"] / 1000
             )
 
     def generate(self, request: Request) -> Reply:
+        reply = self._generate(request)
+        if reply.prompt_n >= _ENOUGH_TO_PACE:
+            self.read_s = max(self.read_s, reply.prompt_ms / reply.prompt_n / 1000)
+        if not reply.is_sentinel:
+            self.round_s = max(self.round_s, reply.predicted_ms / reply.rounds / 1000)
+        return reply
+
+    def _generate(self, request: Request) -> Reply:
         """The timed request. The stream is parsed after it ends, to stay off the CPU."""
         before = self.untimed_tokens
         if request.idle_s:
@@ -122,10 +136,13 @@ class Client:
         self._last_prompt = request.ids
         started = time.perf_counter()
         body = completion_body(request) | _STREAMED
-        content = self._post("/completion", body, doze=True)
+        content = self._post("/completion", body, request, doze=True)
         wall_ms = 1000 * (time.perf_counter() - started)
         with understood():
             reply = read_stream(content, self.k_limit, body)
+            reply = (
+                replace(reply, round_ms=round_times(content, reply)) if request.clocked else reply
+            )
         return replace(reply, wall_ms=wall_ms, untimed_tokens=self.untimed_tokens - before)
 
     def _sleep_and_wake(self, idle_s: float) -> None:
@@ -133,7 +150,8 @@ class Client:
         deadline = time.monotonic() + idle_s + DROWSY_S
         while not self.properties().get("is_sleeping") and time.monotonic() < deadline:
             time.sleep(0.1)
-        self._http.send("/tokenize", {"content": ""}, _WAKING_S)
+        patience = _WAKING_S if math.isinf(seconds_left()) else _LATE_S + _LATE_FACTOR * self.load_s
+        self._http.send("/tokenize", {"content": ""}, patience)
 
     def _gives_ids(self, route: str) -> bool:
         if route not in self._ids_by_route:
@@ -165,7 +183,7 @@ class Client:
         body = routes.with_ids(self.filtered({**asked, **request.sampling}), request.max_tokens)
         body["cache_prompt"] = request.cached
         started = time.perf_counter()
-        content = self._post(route, body, len(request.ids))
+        content = self._post(route, body, request)
         wall_ms = 1000 * (time.perf_counter() - started)
         with understood():
             answer = json.loads(content)
@@ -188,11 +206,6 @@ class Client:
             with suppress(RequestError), understood():  # an older build can't count
                 return int(self._ask(path, self.filtered(dict(original)))["input_tokens"])
         return None
-
-    def time_slice(self, request: Request) -> tuple[Slice, list[int]]:
-        self._last_prompt = ()
-        with understood():
-            return read_slice(self._post("/completion", completion_body(request) | _STREAMED))
 
     def abandon(self, request: Request) -> None:
         body = completion_body(request) | _STREAMED | ({"model": self.model} if self.model else {})
@@ -322,21 +335,28 @@ class Client:
         return json.loads(self._post(path, body))
 
     def _post(
-        self, path: str, body: dict[str, Any], prompt_n: int = 0, doze: bool = False
+        self, path: str, body: dict[str, Any], request: Request | None = None, doze: bool = False
     ) -> bytes:
         named = {"model": self.model} if self.model else {}
-        patience = self._timeout or self._patience(body, prompt_n or len(body.get("prompt", ())))
-        return self._http.send(path, body | named, patience, doze=doze)
-
-    def _patience(self, body: dict[str, Any], prompt_n: int) -> float:
-        """The longest silence, in seconds, that isn't a hang."""
-        read = prompt_n * self._slots
+        prompt = request.ids if request else body.get("prompt", ())
+        users, began = max(self._slots, request.users if request else 1), time.monotonic()
         written = 0 if body.get("stream") else body.get("n_predict", body.get("max_tokens", 0))
-        usual: float = _SILENCE_S + _PREFILL_S_PER_TOKEN * read + _DECODE_S_PER_TOKEN * written
-        if self.deadline is None:
-            return usual
-        needed: float = self._paces[0] * read + self._paces[1] * written
-        return min(usual, max(self.deadline - time.monotonic(), _LATE_S + _LATE_FACTOR * needed))
+        new = len(prompt) - shared_length(prompt, self._cached) * bool(body.get("cache_prompt"))
+        self._cached = prompt or self._cached
+        patience = self._timeout or self._patience(len(prompt) * users, written * users)
+        try:
+            return self._http.send(path, body | named, patience, doze=doze)
+        except OutOfTime:
+            # The patience allows for a lost cache. Where the budget doesn't, this is a hang too.
+            if (waited := time.monotonic() - began) > self._patience(new * users, written * users):
+                raise ServerError(f"it hung: no token came for {waited:.0f} s") from None
+            raise
+
+    def _patience(self, read: int, written: int) -> float:
+        """The longest silence, in seconds, that isn't a hang."""
+        if math.isinf(seconds_left()) or not self.round_s:
+            return _SILENCE_S + _PREFILL_S_PER_TOKEN * read + _DECODE_S_PER_TOKEN * written
+        return _LATE_S + _LATE_FACTOR * (self.read_s * read + self.round_s * written)
 
 
 _STREAMED = {"stream": True, "timings_per_token": True}

@@ -161,7 +161,9 @@ class Launched(Client):
             patience = (timeout or _START_S) + _START_S_PER_GB * (memory.device + memory.host) / 1e9
         else:
             patience = timeout or _DOWNLOAD_S
+        began = time.monotonic()
         self.wait(patience)
+        self.load_s = time.monotonic() - began
         self.warm_up()  # some mismatched drafters load, and crash on first use
         self._read_log(self.log())
 
@@ -211,6 +213,7 @@ class Launched(Client):
             generated=self.untimed_tokens,
             system_info=log.system_info(said) or (build.system_info if build else ""),
             k_limit=self.k_limit,
+            token_ms=1000 * self.round_s or None,
             ctx=context_of(properties),
             slots=slots_of(properties),
             media=media_of(properties),

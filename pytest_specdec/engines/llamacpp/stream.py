@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from pytest_specdec.engines.llamacpp.samplers import sampling_of
 from pytest_specdec.engines.shared.events import events
 from pytest_specdec.errors import InvalidReplyError, RequestError
-from pytest_specdec.records import Reply, Slice
+from pytest_specdec.records import Reply
 
 _REPLY = TypeAdapter(Reply)
 _MOST_TOKENS = 10**6  # a counter beyond it is nonsense, and would fill the memory
@@ -49,26 +49,15 @@ def read_stream(body: bytes, k_limit: int | None, asked: dict[str, Any] | None =
     )
 
 
-def read_slice(body: bytes) -> tuple[Slice, list[int]]:
-    """Each token's chunk has the time so far. With a gap among them, the rounds are left out."""
-    reply = read_stream(body, None)
+def round_times(body: bytes, reply: Reply) -> list[float]:
+    """Each token's chunk has the time so far. Empty where there is a gap among them."""
     clock: list[Any] = [
         (e.get("timings") or {}).get("predicted_ms") for e in events(body) if e.get("tokens")
     ]
     ends = accumulate((kept + 1 for kept in reply.accepted), initial=0)
     times = [] if reply.lost_ids or None in clock else [clock[at] for at in ends if at < len(clock)]
     round_ms = [round(float(end - start), 4) for start, end in pairwise(times)]
-    round_ms = round_ms if all(0 < ms < 1e9 for ms in round_ms) else []
-    timed = Slice(
-        launch="",
-        turn=0,
-        prefill_n=reply.prompt_n,
-        prefill_ms=reply.prompt_ms,
-        drafted=reply.drafted[: len(round_ms)],
-        round_ms=round_ms,
-        generated=reply.token_count,
-    )
-    return timed, [] if reply.stop == "eos" or reply.lost_ids else reply.tokens
+    return round_ms if all(0 < ms < 1e9 for ms in round_ms) else []
 
 
 def reply_of(

@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from pytest_specdec.deadline import longest_wait
 from pytest_specdec.engines.shared.events import refusal
 from pytest_specdec.errors import DisconnectedError, RequestError, ServerError
 from pytest_specdec.keys import HIDDEN
@@ -51,20 +52,23 @@ class Transport:
         connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
         data = None if body is None else json.dumps(body).encode()
         try:
-            with closing(connect(self._url.netloc, timeout=timeout)) as connection:
+            with closing(
+                connect(self._url.netloc, timeout=min(timeout, longest_wait()))
+            ) as connection:
                 connection.request(
                     "POST" if data else "GET", self._url.path + path, data, self._headers
                 )
                 incoming = connection.sock
                 with connection.getresponse() as response:
                     if doze and response.will_close:
-                        _doze(incoming, min(_DOZE_S, timeout / 2))
+                        _doze(incoming, min(_DOZE_S, timeout / 2, longest_wait()))
                     pieces = (
                         [(0.0, response.read(1000))]
                         if hang_up
-                        else _read(response, timeout, started)
+                        else _read(response, incoming, timeout, started)
                     )
         except TimeoutError as error:
+            longest_wait()  # a wait that the budget cut short is no hang
             raise ServerError(f"it hung: no token came for {timeout:.0f} s") from error
         except (OSError, http.client.HTTPException) as error:
             raise DisconnectedError(f"the connection failed ({error})") from error
@@ -102,7 +106,9 @@ def _doze(incoming: socket.socket, seconds: float) -> None:
         incoming.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
 
-def _read(response: http.client.HTTPResponse, timeout: float, started: float) -> list[Piece]:
+def _read(
+    response: http.client.HTTPResponse, incoming: socket.socket, timeout: float, started: float
+) -> list[Piece]:
     """A server that hangs still sends pings, which are comments, so only other bytes count."""
     pieces, heard = [], time.perf_counter()
     while part := response.read1():
@@ -112,6 +118,8 @@ def _read(response: http.client.HTTPResponse, timeout: float, started: float) ->
             heard = now if part.strip() else heard
         if now - heard > timeout:
             raise TimeoutError
+        if (wait := longest_wait()) < timeout and not response.isclosed():
+            incoming.settimeout(wait)
     return pieces
 
 

@@ -1,7 +1,7 @@
 """vLLM's routes."""
 
 import json
-import time
+import math
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_specdec.abilities import AnyReply, Continuation, TopLogprobs
+from pytest_specdec.deadline import seconds_left
 from pytest_specdec.engine import Request
 from pytest_specdec.engines.shared.openai_stream import (
     CHAT,
@@ -26,7 +27,7 @@ from pytest_specdec.prompts.routes import COMPLETIONS
 from pytest_specdec.records import Launch, Reply
 
 _SILENCE_S = 600  # the longest that isn't a hang
-_LATE_S = 60  # the same, once the budget is spent
+_LATE_S = 60  # the same, under a budget
 _PREFILL_S_PER_TOKEN = 0.02
 _WARM_UP_TOKENS = 8
 _OTHER_PROMPT = "the server read another prompt than it tokenized. Try a newer vLLM"
@@ -40,7 +41,6 @@ class Client:
         self._meter = counters.Meter(http)
         self._salt = uuid.uuid4().hex  # so that no earlier run's prompts are found in the cache
         self._biases: dict[tuple[int, ...], dict[int, float]] = {}
-        self.deadline: float | None = None
         self.untimed_tokens = 0
         # `warm_up` finds these out.
         self.started = Launch()
@@ -239,7 +239,7 @@ class Client:
 
     def _patience(self) -> float:
         """The longest silence, in seconds, that isn't a hang."""
-        if self._timeout or self.deadline is None:
+        if self._timeout or math.isinf(seconds_left()):
             return self._timeout or _SILENCE_S
         needed = _LATE_S + _PREFILL_S_PER_TOKEN * (self.started.ctx or 0) + self._meter.in_flight
-        return min(_SILENCE_S, max(self.deadline - time.monotonic(), needed))
+        return min(_SILENCE_S, needed)

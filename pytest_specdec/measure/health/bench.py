@@ -28,6 +28,7 @@ class Bench:
     def __init__(self, arm: Arm, pool: ServerPool, progress: Progress) -> None:
         self.arm, self.pool, self.progress = arm, pool, progress
         self.deadline = 0.0
+        self.errors: list[tuple[str, str]] = []  # of the speculative server, with what was asked
         self._supervisor = Supervisor(pool)
         self._noise: Calibration | None = None  # the baseline's rounding
 
@@ -68,7 +69,7 @@ class Bench:
     def audit(self, ids: list[int], reply: Record, other: Record) -> Audit | None:
         """Of two replies that differ. None if the baseline fails."""
         k = self.arm.k
-        return self._on_baseline(lambda base: Auditor(base, ids, reply, other, k).audit(False))
+        return self._on_baseline(lambda base: Auditor(base, ids, reply, other, k).audit(0))
 
     def is_lossy(self, name: str, audit: Audit | None) -> bool:
         """Whether it shows more than rounding. If that can't be told, the probe is named."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from pytest_specdec.abilities import Probed
+from pytest_specdec.deadline import OutOfTime
 from pytest_specdec.engine import Request
 from pytest_specdec.errors import RequestError, ServerError
 from pytest_specdec.measure.arm import Arm
@@ -26,20 +27,31 @@ class Health:
 
     def run(self, seconds: float, depth: int | None = None) -> Coverage | None:
         """Adds findings to the cell's run. By default, it goes as deep as the context."""
-        bench, progress = self._bench, self._bench.progress
-        outer_deadline, progress.deadline = progress.deadline, time.monotonic() + seconds
+        bench = self._bench
         try:
             if why_not := self._why_not():
                 bench.unprobed(why_not)
                 return None
             return self._hunt(seconds, depth)
+        except OutOfTime:
+            self._report_what_is_known("The budget ended before the probes did.", needs_time=True)
+            return None
+        except KeyboardInterrupt:
+            self._report_what_is_known("The probes were stopped before their end.")
+            raise
         except (RequestError, ServerError) as error:
             text = f"The health probes couldn't finish: {error}"
             bench.report(Finding("errors", text, fails=True))
             return None
         finally:
-            progress.deadline = outer_deadline
             bench.pool.close()
+
+    def _report_what_is_known(self, why: str, needs_time: bool = False) -> None:
+        for name, error in self._bench.errors[:1]:
+            if not self._bench.has_found("errors"):
+                headline = f"The server gave an error for {name}."
+                self._bench.report(Finding("errors", f"{headline} {error}", True, headline))
+        self._bench.unprobed(why, needs_time)
 
     def _why_not(self) -> str | None:
         if not self._arm.launcher.command or self._arm.baseline is self._arm:

@@ -55,6 +55,8 @@ class Tour:
         visit, started = _Visit(request, name, conversation), time.monotonic()
         visit.ours = self._send(self._arm, visit)
         self._visits.append(visit)
+        if isinstance(visit.ours, str):
+            self._bench.errors.append((name, visit.ours))
         self._bench.deadline -= time.monotonic() - started
         return visit.ours if isinstance(visit.ours, Record) else None
 

@@ -7,7 +7,7 @@ from pytest_specdec.engine import Request
 from pytest_specdec.measure.health.bench import Bench
 from pytest_specdec.measure.health.stresses import PLAIN, Stresses
 from pytest_specdec.measure.health.tour import Tour
-from pytest_specdec.measure.stop_rules.stops import doubling_depths
+from pytest_specdec.measure.stop_rules.walk import doubling_depths
 from pytest_specdec.records import Launch, Record
 from pytest_specdec.remedies import remedy
 

@@ -10,7 +10,8 @@ from pytest_specdec.measure.arm import Arm, on_both_builds
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import Work
 from pytest_specdec.measure.progress import duration
-from pytest_specdec.measure.timings import WayOfTiming, in_slices, on_one_core, side_by_side
+from pytest_specdec.measure.stop_rules.session import short_requests
+from pytest_specdec.measure.timings import WayOfTiming, on_one_core, side_by_side
 from pytest_specdec.prompts.prompt import Prompt, cycle_from
 from pytest_specdec.suite.schema import Gate
 
@@ -88,7 +89,7 @@ class UntilDecided:
         return is_allowed and self._left_s > self._shortest_s
 
     def _threads_are_due(self, seconds: float) -> bool:
-        tries = self._timings.count(in_slices)
+        tries = self._timings.count(side_by_side)
         if tries >= _MOST_THREADS_LAUNCHES:
             return False
         if not self._can_launch(on_one_core):
@@ -114,8 +115,11 @@ class UntilDecided:
         return False
 
     def _threads(self, seconds: float) -> Iterator[Work]:
-        """One whole reply too, since a fault in the output may need several threads."""
-        return self._launch(Work.for_all(self._arms, self._batch(1), seconds, in_slices))
+        """With all threads, and each round's time."""
+        batch = self._batch(self._settings.prompts_per_launch)
+        number = len(self._timings)
+        clocked = [own.as_extra("threads", number) for own in short_requests(batch)]
+        return self._launch(Work.for_all(self._arms, clocked, seconds, side_by_side))
 
     def _replies(self, timing: WayOfTiming) -> Iterator[Work]:
         batch = self._batch(self._settings.prompts_per_launch)

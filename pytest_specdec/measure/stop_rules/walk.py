@@ -1,33 +1,36 @@
-"""One walk through the traffic, which stops as often as the time allows.
+"""Which turns of a session to run. All of them if they fit in the time, and else a sample.
 
-It goes forward through each conversation, so that every token is read once and nothing of ours
-comes between two turns. On the way back it goes on from inside the real replies.
+The walk only goes forward through a conversation, so each server reads each token once.
 """
 
 import math
+import random
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from itertools import count, cycle, takewhile, zip_longest
+from typing import Any
 
-from pytest_specdec.analysis.pricing.lengths import long_replies, unknown_lengths
-from pytest_specdec.analysis.pricing.traffic import EXTRAPOLATED_BEYOND
-from pytest_specdec.measure.arm import Arm
+import numpy as np
+
+from pytest_specdec.analysis.basis.intervals import Floats
+from pytest_specdec.analysis.session.counts import Counts, counts_of
+from pytest_specdec.analysis.session.curves import Curve
+from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND
 from pytest_specdec.measure.group import Group
-from pytest_specdec.measure.loop import Work
-from pytest_specdec.measure.stop_rules.pace import Pace
-from pytest_specdec.measure.stop_rules.stops import Block, Tier, doubling_depths, tiers
-from pytest_specdec.prompts.prompt import Prompt, Stop
-from pytest_specdec.records import Turn
+from pytest_specdec.measure.requests import GREEDY_TOKENS, usual_limit
+from pytest_specdec.measure.timings import Block
+from pytest_specdec.prompts.prompt import Prompt
+from pytest_specdec.records import Record
+from pytest_specdec.records.traffic import CHARS_PER_TOKEN, LONGEST_REPLY, Turn
 
-_WHOLE_REPLIES = 2
-_WHOLE_SHARE = 0.08  # of the time, for each
-_REPLAN_SHARE = 0.05  # of the time, between two plans
-_CHEAP_RESTART = 0.1  # of the time that is left
-_DEEP = 16_000  # characters
-_REPLY_ROOM = 16  # tokens that the context must hold besides
-_OPENINGS, _TURNS, _WAY_BACK, _WAVES, _FILLER = range(5)  # the stages of a walk, in order
+_READING_SHARE = 0.85  # of the time, at the most, so that there is some left to write in
+_LONGEST_STEP = 2.5  # times the depth so far, so that costs are known at a few depths
+_LEAST_TURNS = 3  # for an interval
+_LEAST_REPLY = 16  # tokens
+_OPENING_TURNS = 3  # of our own session, which have nothing in front of them
+_SHALLOWEST = 1024  # tokens, of the contexts that we make up
+_GREEDY_REPEATS, _GREEDY_SHARE = 4, 0.05  # at the most; and of the time that is left, for one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,215 +38,247 @@ class Reach:
     """How far to go."""
 
     turns: list[Turn]
+    longest_reply: int | None = None  # that is timed, where the user has set one
     depth: int | None = None  # by default, the traffic's own
-    to_the_context: bool = False  # for traffic that isn't the user's
     users: int = 1
 
     @property
-    def is_deep(self) -> bool:
-        return any(turn.size > _DEEP for turn in self.turns)
+    def is_ours(self) -> bool:
+        return any(turn.is_ours for turn in self.turns)
 
 
 class Walk:
-    def __init__(self, group: Group, reach: Reach, announces: bool = True) -> None:
-        self._group, self._reach, self._pace = group, reach, Pace()
-        self._cap = group.arms[0].cell.setup.decoding.max_tokens
-        self._rank = {prompt.id: at for at, prompt in enumerate(group.prompts)}
-        self._sizes = Counter[str]()
-        for prompt in group.prompts:
-            self._sizes[_thread(prompt)] = max(self._sizes[_thread(prompt)], prompt.size)
-        self._tiers = cache(lambda depths: tiers(group.prompts, self._cap, depths, reach.users))
-        self._tried: set[str] = set()
-        self._arms: Sequence[Arm] = ()
-        self._is_announced = not announces
-        # Of the launch that is under way.
-        self._read: dict[str, float] = {}  # tokens of each conversation
-        self._last: dict[str, int] = {}  # the rank of its latest turn
-        self._spent = Counter[int]()  # by tier, in milliseconds
+    def __init__(self, group: Group, reach: Reach, seed: int) -> None:
+        self._group, self._reach, self.prompts = group, reach, group.prompts
+        self._rng = random.Random(seed)
+        self._usual_limit = group.arms[0].cell.setup.decoding.max_tokens
+        self._sent: list[Prompt] = []
+        self._read: dict[tuple[bool, str], float] = {}  # tokens, of each conversation
+        self._reading, self._writing = _Seconds(), _Seconds()
+        self._greedy_repeats = 0
+        self._counts = self._count()
 
-    def work(
-        self, arms: Sequence[Arm], seconds: float, most: float = math.inf, early: float = math.inf
-    ) -> Work | None:
-        """A launch of up to `most` blocks, or None if nothing is left to run.
+    def through_the_traffic(self, left: Callable[[], float]) -> Iterator[Block]:
+        conversations: dict[tuple[bool, str], list[int]] = {}
+        lacking = self._lacking()
+        for turn, prompt in enumerate(self.prompts):
+            if prompt.id in lacking:
+                conversations.setdefault(_conversation(prompt), []).append(turn)
+        ahead = list(conversations.values())
+        while ahead := self._still_ahead(ahead):
+            if self._sent and sum(map(self._replay_s, ahead)) > left():
+                yield from self._sample(ahead, left)
+                return
+            turn = min(ahead, key=min).pop(0)
+            yield from self._run(turn, left() if self._sent else left() / 8, left)
 
-        It ends after `early` seconds if starting again costs little.
-        """
-        self._arms = [arm for arm in arms if not (arm.failure or arm.is_pointless)]
-        self._read, self._last, self._spent = {}, {}, Counter()
-        if not any(tier.blocks for tier in self._open_tiers()):
+    def _still_ahead(self, conversations: list[list[int]]) -> list[list[int]]:
+        """The first turn runs whatever the depth is, or there would be no answer."""
+        deepest = (self._sent and self._reach.depth) or math.inf
+        found = ([t for t in own if self._counts.depth[t] <= deepest] for own in conversations)
+        return [own for own in found if own and not self._group.is_hopeless]
+
+    def _sample(self, conversations: list[list[int]], left: Callable[[], float]) -> Iterator[Block]:
+        """The deepest conversation first, and then others by chance, while the time lasts."""
+        deepest = max(conversations, key=lambda own: self._counts.depth[own].max())
+        others = [own for own in conversations if own is not deepest]
+        self._rng.shuffle(others)
+        order = (
+            [deepest, *others]
+            if len(deepest) > 1
+            else self._rng.sample(conversations, len(conversations))
+        )
+        whole_s = [*map(self._replay_s, order)]
+        for number, ahead in enumerate(order):
+            share = max(whole_s[number] / max(1e-9, sum(whole_s[number:])), 0.25 if number else 0.5)
+            for_the_rest = (1 - share) * left()
+            while ahead and (step := self._next_step(ahead, left() - for_the_rest)):
+                turn, seconds = step
+                ahead = ahead[ahead.index(turn) + 1 :]
+                yield from self._run(turn, seconds, left)
+            if self._group.is_hopeless or left() <= 0:
+                return
+
+    def _next_step(self, ahead: list[int], seconds: float) -> tuple[int, float] | None:
+        """A turn of one conversation, and the seconds for its reply."""
+        counts, reading_s = self._counts, self._reading_s(ahead)
+        writing_s = self._writing.at(counts.depth[ahead]) * self._lengths[ahead]
+        if reading_s[-1] + writing_s.sum() <= seconds:
+            return ahead[0], seconds - reading_s[-1]
+        if not (reached := int((reading_s <= _READING_SHARE * seconds).sum())):
             return None
-        work = Work.for_all(self._arms, [], seconds)
-        return replace(work, choose=lambda left: self._blocks(left, most, early))
+        spare_s, read = seconds - reading_s[reached - 1], self._read_of(ahead[0])
+        depths = counts.depth[ahead[:reached]]
+        steps = math.log(max(1, depths[-1] / max(read, _SHALLOWEST / 2)), _LONGEST_STEP)
+        affordable = spare_s / writing_s[:reached].mean()
+        count = min(
+            reached, max(1, round(affordable), math.ceil(steps), _LEAST_TURNS - len(self._sent))
+        )
+        if count == 1:
+            return ahead[reached - 1], spare_s
+        # By chance, since a fixed stride could meet only one kind of turn.
+        near = int((depths <= _LONGEST_STEP * max(read, _SHALLOWEST / 2)).sum())
+        window = ahead[: max(1, min(2 * reached // count - 1, reached - count + 1, near))]
+        window = window[:1] if self.prompts[ahead[-1]].follows else window
+        weights = counts.reply[window] + np.nan_to_num(counts.drafted[window])
+        # Where the counts are recorded, a part of a reply gives its costs.
+        return self._rng.choices(window, weights.tolist())[0], spare_s / (
+            count if counts.has_drafts else 2
+        ) * 1.5
 
-    def _blocks(self, left: Callable[[], float], most: float, early: float) -> Iterator[Block]:
-        began, total_s, done = time.monotonic(), left(), 0
-        plan, planned = list[tuple[int, Block]](), -math.inf
-        while done < most:
-            if not plan or done < 3 or time.monotonic() - planned > _REPLAN_SHARE * total_s:
-                plan, planned = self._plan(left(), total_s, most - done), time.monotonic()
-            if not plan:
-                return
-            tier, block = plan.pop(0)
-            started = time.monotonic()
-            yield self._within(block, _WHOLE_SHARE * total_s)
-            self._learn(tier, block, time.monotonic() - started)
-            done += 1
-            is_cheap = self._restart_s() < _CHEAP_RESTART * left()
-            if time.monotonic() - began > early and is_cheap:
-                return
+    def _run(self, turn: int, seconds: float, left: Callable[[], float]) -> Iterator[Block]:
+        prompt, depth = self.prompts[turn], self._counts.depth[turn]
+        usual, known = usual_limit(prompt, self._usual_limit), self._reach.turns[turn]
+        whole = (
+            max(usual, known.reply_tokens) if known.reply_tokens else known.limit or LONGEST_REPLY
+        )
+        limit = self._affordable(min(whole, self._reach.longest_reply or whole), depth, seconds)
+        needed = min(usual, known.reply_tokens or usual)
+        if limit >= _LEAST_REPLY or limit >= needed or not self._sent:
+            limit = usual if needed <= limit < usual else max(limit, min(needed, _LEAST_REPLY))
+            yield from self._send(replace(prompt, limit=None if limit == usual else limit), left)
 
-    def _within(self, block: Block, seconds: float) -> Block:
-        """A reply that is to run to its end gets what its request allows, and the time does."""
-        prompt = block[0]
-        if not (prompt.stop and prompt.stop.kind == "whole"):
-            return block
-        affordable = seconds / max(1e-9, self._pace.token_s(self._pace.depth(prompt)))
-        limit = min(prompt.stop.size, prompt.own_limit or math.inf, max(affordable, 2 * self._cap))
-        return (replace(prompt, stop=Stop("whole", int(limit))),)
+    def _affordable(self, tokens: int, depth: float, seconds: float) -> int:
+        if self._writing.curve:
+            return int(min(tokens, seconds / max(1e-9, self._writing.at(depth))))
+        launches = (arm.run.launches[-1] for arm in self._group.running if arm.run.launches)
+        token_s = sum(launch.token_ms or 0 for launch in launches) / 1000
+        # Before any reply, only the warm-up tells the pace, and only roughly.
+        return int(
+            min(tokens, max(self._usual_limit, seconds / token_s) if token_s else self._usual_limit)
+        )
 
-    def _learn(self, tier: int, block: Block, took: float) -> None:
-        prompt, thread = block[0], _thread(block[0])
-        self._tried |= {own.id for own in block}
-        self._spent[tier] += round(1000 * took)
-        if prompt.variant == "users":
-            self._pace.waves[len(block)] = max(took, 1e-6)
+    def deepening(self, left: Callable[[], float]) -> Iterator[Block]:
+        """Our own requests, behind a context that grows as far as the server and the time allow."""
+        lacking = self._lacking()
+        prompts = [prompt for prompt in self.prompts if prompt.id in lacking]
+        for prompt in prompts[:_OPENING_TURNS]:
+            if not self._sent or self._fits(prompt, left()):
+                yield from self._send(prompt, left)
+        prompts = prompts[_OPENING_TURNS:]
+        reached = None
+        for prompt, depth in zip_longest(prompts, self._depths(len(prompts), _SHALLOWEST)):
+            for_the_next = 2 * self._reply_s(prompt, depth or 0)
+            if depth and self._fits(_padded(prompt, depth), left() - for_the_next):
+                reached = depth
+            if self._fits(padded := _padded(prompt, reached) if reached else prompt, left()):
+                yield from self._send(padded, left)
+
+    def beyond_the_traffic(self, short: list[Prompt], left: Callable[[], float]) -> Iterator[Block]:
+        """Two short requests at each doubling, where a greater depth was asked for."""
+        start, deepest = EXTRAPOLATED_BEYOND * self._counts.depth.max(), self._reach.depth or 0
+        done = {record.depth for record in self._group.arms[0].run.records}
+        most = max(self._depths(1, 0), default=0) if deepest else 0
+        depths = [depth for depth in doubling_depths(most) if depth > start and depth not in done]
+        for number, (depth, prompt) in enumerate(zip(sorted(2 * depths), cycle(short)), 1):
+            if self._fits(padded := _padded(prompt.as_extra("depth", number), depth), left()):
+                yield from self._send(padded, left)
+
+    def _depths(self, count: int, start: int) -> list[int]:
+        """So many, in equal ratios up to the deepest that is wanted and has room for a reply."""
+        running = [arm.run for arm in self._group.running if arm.run.launches]
+        contexts = (run.launches[-1].ctx or math.inf for run in running)
+        room = min(contexts, default=math.inf) - self._usual_limit - _LEAST_REPLY
+        deepest = min(room, self._reach.depth or room)
+        if not start < deepest < math.inf or any("tokens" in run.lacks for run in running):
+            return []
+        return [round(depth) for depth in np.geomspace(deepest, max(1, start), count)[::-1]]
+
+    def _fits(self, prompt: Prompt, seconds: float) -> bool:
+        if self._group.is_hopeless:
+            return False
+        read, depth = self._read.get(_conversation(prompt), 0), prompt.padded_to or _SHALLOWEST / 2
+        token_s = self._reading.at((read + depth) / 2)
+        # The request itself is new each time, whatever is in front of it.
+        new = max(0, depth - read) + prompt.size / CHARS_PER_TOKEN
+        return bool(new * token_s + self._reply_s(prompt, depth) <= seconds)
+
+    def _reply_s(self, prompt: Prompt, depth: float) -> float:
+        return float(usual_limit(prompt, self._usual_limit) * self._writing.at(depth))
+
+    def _send(self, prompt: Prompt, left: Callable[[], float]) -> Iterator[Block]:
+        began, read = time.monotonic(), self._read.get(_conversation(prompt), 0)
+        yield [replace(prompt, previous=None)]
+        self._sent.append(prompt)
         latest = (record for arm in self._group.running for record in arm.run.records[-1:])
-        if len(block) == 1 and (records := [r for r in latest if r.prompt == prompt.id]):
-            self._pace.learn(prompt, self._read.get(thread, 0), records, took)
-        self._read[thread] = self._pace.depth(prompt)
-        if not prompt.stop:
-            self._last[thread] = self._rank[prompt.id]
-
-    def _restart_s(self) -> float:
-        loading = max(arm.load_s for arm in self._group.running) * len(self._group.running)
-        return loading + self._pace.reading_s(0, max(self._read.values()))
-
-    def _plan(self, seconds: float, total_s: float, most: float) -> list[tuple[int, Block]]:
-        """The most telling blocks that fit in the time, each with its tier, in the order to run."""
-        read, open_tiers = dict(self._read), self._open_tiers()
-        chosen: dict[str, tuple[int, Block]] = {}
-        for number, tier in enumerate(open_tiers):
-            allowed = min(seconds, tier.share * total_s - self._spent[number] / 1000)
-            for block in tier.blocks:
-                cost, prompt = self._cost(block, read, total_s), block[0]
-                is_first = not (self._read or chosen)  # a launch runs something, however late
-                fits = cost <= allowed and len(chosen) < most and self._pace.is_known
-                can_follow = not prompt.follows or self._has_run(prompt.follows, chosen)
-                if prompt.id not in chosen and can_follow and (fits or is_first):
-                    chosen[prompt.id] = number, block
-                    seconds -= cost
-                    allowed -= cost
-                    thread = _thread(prompt)
-                    read[thread] = max(read.get(thread, 0), self._pace.depth(prompt))
-        is_everything = all(block[0].id in chosen for block in open_tiers[-1].blocks)
-        plan = sorted(
-            chosen.values(), key=lambda item: self._sort_key(item[0], item[1], is_everything)
-        )
-        self._announce([block[0] for _, block in plan])
-        return plan
-
-    def _has_run(self, prompt: Prompt, chosen: dict[str, tuple[int, Block]]) -> bool:
-        baseline = self._group.arms[0].run
-        return prompt.id in chosen or any(record.prompt == prompt.id for record in baseline.records)
-
-    def _cost(self, block: Block, read: dict[str, float], total_s: float) -> float:
-        pace, prompt = self._pace, block[0]
-        if prompt.stop and prompt.stop.kind == "users":
-            return pace.wave_s(block)
-        reading = pace.reading_s(read.get(_thread(prompt), 0), pace.depth(prompt))
-        is_whole = prompt.stop and prompt.stop.kind == "whole"
-        return reading + (_WHOLE_SHARE * total_s if is_whole else pace.writing_s(prompt))
-
-    def _sort_key(self, tier: int, block: Block, in_file_order: bool) -> tuple[float, ...]:
-        """Where not every turn runs, the conversations open, and are then finished one by one."""
-        prompt, stop = block[0], block[0].stop
-        if stop and prompt.variant in ("users", "depth"):
-            return _WAVES if prompt.variant == "users" else _FILLER, stop.size
-        thread = _thread(prompt)
-        size = self._sizes[thread] if prompt.conversation else 0
-        if tier == 0 and not in_file_order:  # the deepest last, so that it stays cached
-            return _OPENINGS, size, self._rank[prompt.id]
-        thread_order = (thread not in self._read, -size)  # those under way, then the deepest
-        if stop:
-            stage, turn = _WAY_BACK if in_file_order else _TURNS, self._rank.get(prompt.source, 0)
-            return stage, *thread_order, _WAY_BACK, -turn, len(stop.written)
-        if in_file_order:
-            return _TURNS, self._rank[prompt.id]
-        return _TURNS, *thread_order, _TURNS, self._rank[prompt.id]
-
-    def _open_tiers(self) -> list[Tier]:
-        arms = self._arms
-        lacking = {name for arm in arms for name in arm.lacking()}
-        paired = [{record.prompt for record, _ in arm.pairs()} for arm in arms]
-        is_useful = self._useful_stops()
-
-        def is_open(prompt: Prompt) -> bool:
-            if prompt.id in self._tried or self._pace.depth(prompt) > self._deepest(prompt):
-                return False
-            if prompt.stop:
-                return is_useful(prompt) and any(prompt.id not in own for own in paired)
-            is_ahead = self._rank[prompt.id] > self._last.get(_thread(prompt), -1)
-            return prompt.id in lacking and is_ahead
-
-        return [
-            replace(tier, blocks=[block for block in tier.blocks if is_open(block[0])])
-            for tier in self._tiers(tuple(self._depths()))
-        ]
-
-    def _deepest(self, prompt: Prompt) -> float:
-        """The first turn runs whatever `depth` is, or there would be no answer."""
-        is_exempt = prompt is self._group.prompts[0] or prompt.variant in ("depth", "users")
-        return math.inf if is_exempt else self._reach.depth or math.inf
-
-    def _useful_stops(self) -> Callable[[Prompt], bool]:
-        runs = [arm.run for arm in self._arms]
-        if not (runs and self._group.cells and all(run.launches or self._read for run in runs)):
-            return lambda _: False
-        records = max((run.records for run in runs), key=len)
-        wholes = sum(record.variant == "whole" for record in records)
-        turns = self._reach.turns
-        to_finish = unknown_lengths(turns, records) if wholes < _WHOLE_REPLIES else set()
-        if not (wholes or to_finish):  # a server may slow down in the course of one request
-            to_finish = long_replies(turns, records, self._cap)
-        to_finish &= {record.prompt for record in records}
-        has_tokens = not any("tokens" in run.lacks for run in runs)
-
-        def is_useful(prompt: Prompt) -> bool:
-            if prompt.variant == "whole":
-                return prompt.source in to_finish
-            return has_tokens or prompt.variant == "users"
-
-        return is_useful
-
-    def _depths(self) -> list[int]:
-        """Those beyond the traffic's own, which filler has to reach."""
-        launches = (launch for arm in self._group.arms for launch in arm.run.launches)
-        ctx = min((launch.ctx for launch in launches if launch.ctx), default=0)
-        room = ctx - self._cap - _REPLY_ROOM
-        reach = self._reach.depth or (room if self._reach.to_the_context else 0)
-        records = (r for arm in self._group.arms for r in arm.run.records if r.variant == "real")
-        tokens_per_char = next(
-            (r.depth / self._group.prompts[self._rank[r.prompt]].size for r in records), 0
-        )
-        deepest_turn = tokens_per_char * max(self._sizes.values())
-        depths = doubling_depths(min(reach, room) if ctx else reach)
-        return [depth for depth in depths if depth > EXTRAPOLATED_BEYOND * deepest_turn]
-
-    def _announce(self, plan: list[Prompt]) -> None:
-        if self._is_announced or not self._pace.is_known:
+        if not (records := [record for record in latest if record.prompt == prompt.id]):
             return
-        self._is_announced, total = True, len(self._group.prompts)
-        turns = 1 + sum(not prompt.stop for prompt in plan)
-        depth = max([*map(self._pace.depth, plan), *self._read.values()])
-        users = max((p.stop.size for p in plan if p.stop and p.variant == "users"), default=1)
-        sizes = f"about {round(depth, -2) or 100:,.0f} tokens"
-        if users > 1:
-            sizes += f" and {users} users"
-        self._group.progress.screen.say(
-            f"specdec: the budget buys about {min(turns, total)} of {total} requests, up to {sizes}"
-        )
+        self._learn(records, read, time.monotonic() - began)
+        self._read[_conversation(prompt)] = records[0].depth
+        self._counts = self._count()
+        if self._is_worth_repeating(prompt, records[0], left()):
+            self._greedy_repeats += 1
+            yield [prompt.greedy_twin()]
+
+    def _learn(self, records: Sequence[Record], read: float, took: float) -> None:
+        """The clock's time is shared out as the servers' own is, so it has the audits in it too."""
+        reading = sum(record.prompt_ms for record in records)
+        share = reading / max(1e-9, reading + sum(record.predicted_ms for record in records))
+        record = max(records, key=lambda own: own.token_count)
+        new = max(1, record.prompt_n, record.depth - read - record.cache_n)
+        self._reading.add(record.depth - new / 2, share * took, new)
+        self._writing.add(record.depth, (1 - share) * took, max(1, record.token_count))
+
+    def _is_worth_repeating(self, prompt: Prompt, record: Record, seconds: float) -> bool:
+        """At temperature 0 a wrong token is plainest, and a stream shows each round."""
+        wanted = _GREEDY_REPEATS if record.sampling else int(not record.drafted)
+        is_due = self._greedy_repeats < min(wanted, (len(self._sent) + 1) // 2)
+        repeat_s = GREEDY_TOKENS * self._writing.at(record.depth)
+        is_fit = self._group.cells and not (prompt.has_media or prompt.extra)
+        return bool(is_due and is_fit and repeat_s < _GREEDY_SHARE * seconds)
+
+    def _count(self) -> Counts:
+        run = max((arm.run for arm in self._group.arms), key=lambda own: len(own.records))
+        return counts_of(self._reach.turns, {record.prompt: record for record in run.records})
+
+    def _lacking(self) -> set[str]:
+        return {name for arm in self._group.cells or self._group.arms for name in arm.lacking()}
+
+    @property
+    def _lengths(self) -> Floats:
+        return np.minimum(self._counts.reply, self._reach.longest_reply or math.inf)
+
+    def _read_of(self, turn: int) -> float:
+        return self._read.get(_conversation(self.prompts[turn]), 0)
+
+    def _replay_s(self, turns: list[int]) -> float:
+        writing_s = self._writing.at(self._counts.depth[turns]) @ self._lengths[turns]
+        return float(self._reading_s(turns)[-1] + writing_s)
+
+    def _reading_s(self, turns: list[int]) -> Floats:
+        """Up to each of one conversation's turns."""
+        depths = self._counts.depth[turns]
+        new = np.maximum(np.diff(depths, prepend=self._read_of(turns[0])), 0)
+        return np.cumsum(new * self._reading.at(depths - new / 2))
 
 
-def _thread(prompt: Prompt) -> str:
-    """What a server can keep cached for it."""
-    return prompt.conversation or prompt.source
+class _Seconds:
+    """What a token has taken so far, on all servers together."""
+
+    def __init__(self) -> None:
+        self._seen: list[tuple[float, float, float]] = []
+        self.curve: Curve | None = None
+
+    def add(self, depth: float, seconds: float, tokens: float) -> None:
+        self._seen.append((depth, seconds, tokens))
+        depths, times, counts = np.array(self._seen).T
+        self.curve = Curve(depths, times, counts, rises=True)
+
+    def at(self, depth: Any) -> Any:
+        return self.curve.at(depth) if self.curve else 0 * depth
+
+
+def _conversation(prompt: Prompt) -> tuple[bool, str]:
+    """What a server can keep cached for it. All that we pad share their made-up context."""
+    return (True, "") if prompt.padded_to else (False, prompt.conversation or prompt.id)
+
+
+def _padded(prompt: Prompt, depth: int) -> Prompt:
+    return replace(prompt, padded_to=depth)
+
+
+def doubling_depths(reach: int) -> list[int]:
+    """Up to `reach`, which is the last."""
+    return sorted(
+        takewhile(lambda depth: depth >= _SHALLOWEST, (reach >> power for power in count()))
+    )

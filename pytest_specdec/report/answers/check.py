@@ -125,7 +125,7 @@ def _headline(baseline: CellResult, cell: CellResult) -> str:
 
 
 def _chart(cell: CellResult) -> Chart:
-    parts = {"all traffic" if cell.priced else "all requests": cell.advised}
+    parts = {"all traffic" if cell.session else "all requests": cell.advised}
     if len(cell.advised_by_domain) > 1:
         parts |= cell.advised_by_domain
     bars = [

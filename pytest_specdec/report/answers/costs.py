@@ -29,7 +29,9 @@ def _basis(cell: CellResult) -> str:
         text += f" in {counted(cell.conversations, 'conversation')}"
     if cell.cached_share:
         text += f", {cell.cached_share:.0%} of their tokens cached"
-    return f"{text}, timed in {'slices' if cell.timing.method == 'slices' else 'whole replies'}."
+    if cell.session and cell.session.by_recording and cell.n < total:
+        text += ", and the recorded counts of the rest"
+    return f"{text}, on one thread each." if cell.timing == "core" else f"{text}."
 
 
 def memory_words(cell: CellResult, baseline: CellResult) -> str:

@@ -4,20 +4,15 @@ from dataclasses import replace
 from itertools import pairwise
 
 from pytest_specdec.analysis.cell.result import CellResult
-from pytest_specdec.analysis.pricing.traffic import (
-    EXTRAPOLATED_BEYOND,
-    AtDepth,
-    AtUsers,
-    round_to_two_digits,
-)
+from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND
+from pytest_specdec.analysis.session.saving import AtDepth, AtUsers, round_to_two_digits
 from pytest_specdec.analysis.speed.thresholds import against
-from pytest_specdec.remedies import remedy
 from pytest_specdec.report.answers.chart import Bar, Chart
 from pytest_specdec.report.words.sentences import counted, time_words
 
 SPEED_WORDS = {"pass": "faster", "fail": "slower", "inconclusive": "unclear"}
-_DEPTH = "Each row is for a usual turn with a context of that length."
-_EXTRAPOLATED = "No request went as deep as an extrapolated row, which follows the others' trend."
+_DEPTH = "Each row is for the turns whose contexts are about that long."
+_EXTRAPOLATED = "No request went as deep as an extrapolated row, which has the deepest one's costs."
 
 
 def size_charts(cell: CellResult) -> list[Chart]:
@@ -81,9 +76,7 @@ def losing_users(cell: CellResult) -> AtUsers | None:
 def limit_sentences(cell: CellResult) -> list[str]:
     found = []
     if depth := crossing_depth(cell):
-        is_guess = cell.priced and depth > EXTRAPOLATED_BEYOND * cell.priced.depth_reached
-        lead = "By its trend, it" if is_guess else "It"
-        found.append(f"{lead} stops paying at a depth of about {depth:,} tokens.")
+        found.append(f"It stops paying at a depth of about {depth:,} tokens.")
     if point := losing_users(cell):
         found.append(f"With {point.users} users at once it {time_words(point)}.")
     return found
@@ -91,22 +84,26 @@ def limit_sentences(cell: CellResult) -> list[str]:
 
 def sizes_sentence(cell: CellResult) -> str | None:
     """The sizes that the answer holds for, and those that it didn't reach."""
-    if not (priced := cell.priced):
+    if not (session := cell.session):
         return None
-    at_least = "at least " if priced.lengths_are_floors else ""
+    at_least = "at least " if session.lengths_are_floors else ""
     parts = [
-        f"Priced for contexts of up to {priced.depth:,} tokens, and replies of "
-        f"{at_least}{priced.reply_tokens:,} on average."
+        f"That is for contexts of up to {session.depth:,} tokens, and replies of "
+        f"{at_least}{session.reply_tokens:,} on average."
     ]
-    wanted = max(priced.depth, cell.entry.depth or 0)
-    more = remedy(" Raise --budget to go further.")
-    if wanted > EXTRAPOLATED_BEYOND * priced.depth_reached:
-        rest = "so the rest is extrapolated" if priced.extrapolated else f"of {wanted:,}"
-        parts.append(f"It was measured to {priced.depth_reached:,} tokens, {rest}.{more}")
-    if priced.starts_only:
-        parts.append(f"Only the starts of replies were timed, which are harder to guess.{more}")
+    gaps, wanted = [], max(session.depth, cell.entry.depth or 0)
+    if wanted > EXTRAPOLATED_BEYOND * session.depth_reached:
+        rest = "so the rest is extrapolated" if session.extrapolated else f"of {wanted:,}"
+        gaps.append(f"It was measured to {session.depth_reached:,} tokens, {rest}.")
+    if session.starts_only:
+        gaps.append("Only the starts of replies were timed, which are harder to guess.")
     if cell.entry.users > (reached := max((p.users for p in cell.by_users), default=1)):
-        parts.append(
-            f"It was measured with {counted(reached, 'user')}, of {cell.entry.users}.{more}"
-        )
-    return " ".join(parts)
+        gaps.append(f"It was measured with {counted(reached, 'user')}, of {cell.entry.users}.")
+    if (
+        gaps
+        and not session.by_recording
+        and cell.n < len(cell.entry.traffic)
+        and not cell.entry.traffic[0].is_ours
+    ):
+        gaps.append("A session from `specdec record` has its own counts, and needs less time.")
+    return " ".join([*parts, *gaps])

@@ -85,9 +85,9 @@ def _facts(decision: Decision, cells: list[CellResult]) -> list[Fact]:
         prefix = f"{decision.baseline.entry.target_label}-"
         facts.append(("Tried", ", ".join(own.removeprefix(prefix) for own in decision.tried) + "."))
     if other:
-        launches = "1 launch" if other.launches == 1 else f"{other.launches} launches"
-        text = f"{counted(other.n, 'request')} that the search didn't use, on {launches}."
-        facts.append(("Basis", text))
+        facts.append(
+            ("Basis", f"{counted(other.n, 'request')}, on servers that were started anew.")
+        )
     for cell in (cell for cell in cells if cell.losslessness):
         facts.append(("Output", f"With {_name(cell)} it is {output_words(cell)}"))
     if other and (sizes := sizes_sentence(other)):

@@ -5,6 +5,7 @@ from typing import Any
 
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.choice.two_commands import TwoCommands
+from pytest_specdec.analysis.session.saving import Saving
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.analysis.summary import GateResult, Summary
 from pytest_specdec.report.words.warnings import notes_for, warnings_for
@@ -27,12 +28,24 @@ _FROM_RESULT = (
     "loops",
     "without_loops",
 )
-_OF_TRAFFIC = ("depth", "depth_reached", "extrapolated", "reply_tokens", "lengths_are_floors")
+_OF_TRAFFIC = (
+    "depth",
+    "depth_reached",
+    "extrapolated",
+    "reply_tokens",
+    "lengths_are_floors",
+    "by_recording",
+    "prefill_share",
+    "prefill_time_saved",
+    "decode_time_saved",
+    "tok_per_s",
+    "baseline_tok_per_s",
+)
 _WORKLOADS = ("synthetic", "subsets", "serving", "modelled", "versus")
 
 
 def cell_document(cell: CellResult) -> dict[str, Any]:
-    whole = plain(replace(cell, shown=[], priced=None, entry=replace(cell.entry, traffic=[])))
+    whole = plain(replace(cell, shown=[], session=None, entry=replace(cell.entry, traffic=[])))
     lossless = whole["losslessness"]
     if lossless:
         lossless["worst"] = next(iter(lossless.pop("cases")), None)
@@ -41,15 +54,15 @@ def cell_document(cell: CellResult) -> dict[str, Any]:
         **{key: whole["entry"][key] for key in (*_AXES, *_CONDITIONS)},
         **{key: whole[key] for key in _FROM_RESULT},
         "vary": cell.entry.flags,
-        "timing": cell.timing.method,
-        "disagreement": cell.timing.disagreement,
+        "timing": cell.timing,
+        "disagreement": cell.disagreement,
         "date": cell.config.date if cell.config else None,
         **{field.name: whole[field.name] for field in fields(Figures)},
         "traffic_time_saved": cell.traffic_time_saved,
         "traffic_time_saved_ci": cell.traffic_time_saved_ci,
         "by_depth": [plain(point) for point in cell.by_depth],
         "by_users": [plain(point) for point in cell.by_users],
-        "traffic": cell.priced and {key: getattr(cell.priced, key) for key in _OF_TRAFFIC},
+        "traffic": cell.session and _traffic(cell.session),
         "lossless": cell.lossless,
         "losslessness": lossless,
         "scope": whole["scope"],
@@ -61,6 +74,11 @@ def cell_document(cell: CellResult) -> dict[str, Any]:
         **{key: whole[key] for key in _WORKLOADS if whole[key]},
         **({"selection": whole["entry"]["selection"]} if cell.entry.selection else {}),
     }
+
+
+def _traffic(session: Saving) -> dict[str, Any]:
+    by_domain = {name: plain(part) for name, part in session.by_domain.items()}
+    return {key: getattr(session, key) for key in _OF_TRAFFIC} | {"by_domain": by_domain}
 
 
 def summary_document(summary: Summary) -> dict[str, Any]:

@@ -69,9 +69,6 @@ def _changes(cell: GateCell) -> Iterator[str]:
         yield f"Acceptance went from {cell.old_alpha:.2f} to {cell.new_alpha:.2f}."
     if cell.cause == "prefill" or (cell.verdict == "inconclusive" and cell.ttft_change_ci):
         yield f"Time to the first token: {estimate(cell.ttft_change, cell.ttft_change_ci, '+.1%')}."
-    if cell.disagreement:
-        gap = f"{cell.disagreement:+.0%}"
-        yield f"Whole replies differ from the slices by {gap}, so they were used."
 
 
 def gate_lines(gate: GateResult) -> list[str]:
@@ -83,7 +80,7 @@ def gate_lines(gate: GateResult) -> list[str]:
 
 
 def _is_plainly_unchanged(cell: GateCell) -> bool:
-    return cell.verdict == "unchanged" and not (cell.notes or cell.findings or cell.disagreement)
+    return cell.verdict == "unchanged" and not (cell.notes or cell.findings)
 
 
 def _weakest_evidence(cells: list[GateCell]) -> list[str]:

@@ -1,23 +1,18 @@
 """Verdicts in plain words. None claims more than its interval."""
 
-import math
 import re
-from collections.abc import Mapping
 
 from pytest_specdec.analysis.basis.evidence import sentence
-from pytest_specdec.analysis.basis.paired_times import LogRatio
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.cell.versus import Versus
 from pytest_specdec.analysis.output.lossless import Case
-from pytest_specdec.analysis.pricing.traffic import AtDepth, AtUsers
+from pytest_specdec.analysis.session.saving import AtDepth, AtUsers
 from pytest_specdec.analysis.speed.figures import Figures
-from pytest_specdec.analysis.speed.speedup import time_saved
 from pytest_specdec.analysis.speed.thresholds import pays
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.records import Finding
 from pytest_specdec.records.kinds import is_ngram
 from pytest_specdec.store import Store
-from pytest_specdec.suite.schema import OWN
 
 MISMATCH_BELOW = 0.05  # acceptance
 WORST_CASE, WORST_CASE_SCRIPT = "worst-case.json", "worst-case.sh"
@@ -40,17 +35,6 @@ def time_words(figures: Figures | Versus | AtDepth | AtUsers) -> str:
     if high < 0:
         return f"takes {-saved:.0%} more time [{-high:.0%}, {-low:.0%}]"
     return f"takes between {high:.0%} less and {-low:.0%} more time"
-
-
-def so_far(gains: Mapping[str, LogRatio | None]) -> str:
-    """For the live line: the cell that leads."""
-    if not (known := {name: gain for name, gain in gains.items() if gain}):
-        return ""
-    name = max(known, key=lambda name: known[name].value)
-    saved, interval = time_saved(math.exp(known[name].value), known[name].noise)
-    figures = Figures(time_saved=saved, time_saved_ci=interval)
-    subject = "speculation" if name.endswith(f"-{OWN}") and len(gains) == 1 else name
-    return f"{subject} {time_words(figures)}"
 
 
 def pays_sentence(cell: CellResult) -> str:

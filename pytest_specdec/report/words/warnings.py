@@ -17,12 +17,6 @@ def warnings_for(cells: list[CellResult]) -> list[str]:
         )
     if throttled := _first_ids([cell for cell in ran if cell.telemetry.throttled]):
         found.append(f"The GPU was throttling during {throttled}. Check its cooling and power.")
-    for cell in (cell for cell in ran if cell.timing.disagreement):
-        found.append(
-            f"{cell.id}'s whole replies ran {cell.timing.disagreement:+.0%} from what its slices "
-            "predict, so their times are used. A hybrid model's rollbacks do that. On another "
-            f"model, look for heat or a leak{remedy(' with --health', ' with `-m health`')}."
-        )
     configs = [cell.config for cell in ran if cell.config]
     if len({(config.build_id, repr(config.hardware)) for config in configs}) > 1:
         found.append(

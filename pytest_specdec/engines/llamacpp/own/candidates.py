@@ -85,7 +85,11 @@ def drafters_to_try(
     for number, (kind, file) in enumerate(trained[:3]):
         name = f"{kind}-{number}" if number else kind
         chain = {"ngram_k": "server"}
-        searched = {"k": [1, 2, 3, 4, 6, 8], "p_min": [0, 0.75], **(chain if ngrams else {})}
+        searched = {
+            "k": [1, 2, 3, 4, 5, 6, 8, 10, 12, 16],
+            "p_min": [0, 0.75],
+            **(chain if ngrams else {}),
+        }
         yield {"name": "+".join([name, *ngrams]), "kind": [kind, *ngrams], **file, **searched}
         other: dict[str, Any] = {"name": name, "kind": kind}
         if not ngrams:

@@ -1,1 +1,0 @@
-"""What does speculation save at the traffic's real size?"""

@@ -1,0 +1,1 @@
+"""What does speculation save in a whole session? Counts times costs."""

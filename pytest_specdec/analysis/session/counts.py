@@ -1,0 +1,121 @@
+"""Each turn of a session in tokens. Counts have no noise, so recorded ones are taken as is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_specdec.analysis.basis.intervals import Floats
+from pytest_specdec.records import Record
+from pytest_specdec.records.traffic import CHARS_PER_TOKEN, LONGEST_REPLY, ServerCounts, Turn
+
+_USUAL_NEW_TOKENS = 1024  # of an agent's turn, such as one file that it has read
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counts:
+    """An array with an item for each turn."""
+
+    depth: Floats  # of the context, when the reply begins
+    new: Floats  # of the prompt's tokens, those that a sound cache doesn't have
+    reply: Floats
+    users: Floats
+    domain: NDArray[Any]
+    # As the server counted them when the session was recorded, or NaN.
+    read: Floats
+    rounds: Floats
+    drafted: Floats
+    replies_are_floors: bool = False  # a limit of ours cut those that nothing else tells of
+
+    @property
+    def written(self) -> Floats:
+        """The first token comes from the prefill."""
+        return np.maximum(0, self.reply - 1)
+
+    @property
+    def has_drafts(self) -> bool:
+        """Whether nearly all of it was recorded, from a server that drafted."""
+        is_recorded = ~np.isnan(self.rounds)
+        is_whole = self.written[is_recorded].sum() >= 0.9 * self.written.sum()
+        return bool(is_whole and np.nansum(self.drafted))
+
+
+def counts_of(turns: Sequence[Turn], ran: Mapping[str, Record]) -> Counts:
+    """`ran` has the baseline's record of each turn that ran, by its prompt."""
+    depth, tokens_per_char = _depths(turns, ran)
+    reply, are_floors = _reply_lengths(turns, ran)
+
+    def recorded(count: Callable[[Turn, ServerCounts], float]) -> Floats:
+        return np.array([count(t, t.recorded) if t.recorded else np.nan for t in turns], float)
+
+    new = [_new_tokens(turn, ran.get(turn.prompt), tokens_per_char) for turn in turns]
+    return Counts(
+        depth=depth,
+        new=np.clip(new, 1, depth),
+        reply=reply,
+        users=np.array([turn.users for turn in turns], float),
+        domain=np.array([turn.domain for turn in turns]),
+        read=recorded(lambda _, own: own.prompt_n),
+        rounds=recorded(lambda _, own: max(1, own.predicted_n - 1 - own.draft_n_accepted)),
+        drafted=recorded(lambda _, own: own.draft_n),
+        replies_are_floors=are_floors,
+    )
+
+
+def _new_tokens(turn: Turn, record: Record | None, tokens_per_char: float) -> float:
+    """A replay's own reply isn't the one in the history, so it reads more than the session did."""
+    if record and record.depth and turn.is_ours:  # it also stands for the turns that led to it
+        return min(record.prompt_n, _USUAL_NEW_TOKENS)
+    if record and record.depth and not turn.is_later:
+        return record.prompt_n
+    return tokens_per_char * (turn.size - turn.shared) if turn.shared else np.inf
+
+
+def _depths(turns: Sequence[Turn], ran: Mapping[str, Record]) -> tuple[Floats, float]:
+    """Where no server has counted, by a line whose intercept is the template and the tools."""
+
+    def counted(turn: Turn) -> int:
+        if record := ran.get(turn.prompt):
+            return record.depth
+        return turn.recorded.prompt_n + turn.recorded.cache_n if turn.recorded else 0
+
+    depth = np.array([*map(counted, turns)], float)
+    size, known = np.array([turn.size for turn in turns], float), depth > 0
+    slope, intercept = 1 / CHARS_PER_TOKEN, 0.0
+    if known.any():
+        slope = depth[known].sum() / max(1, size[known].sum())
+    if known.any() and np.ptp(size[known]) > 0.2 * size[known].max():
+        line = np.polyfit(size[known], depth[known], 1)
+        slope, intercept = line if line[0] > 0 else (slope, 0.0)
+    return np.where(known, depth, np.maximum(1, intercept + slope * size)), float(slope)
+
+
+def _reply_lengths(turns: Sequence[Turn], ran: Mapping[str, Record]) -> tuple[Floats, bool]:
+    """As recorded, or as the next turn's history shows, or as it ran, or else like the others."""
+    shown, known, is_floor = _shown_lengths(turns, ran), {}, False
+    for turn in turns:
+        record = ran.get(turn.prompt)
+        if told := turn.reply_tokens or shown.get(turn.prompt):
+            known[turn.prompt] = told
+        elif record:
+            known[turn.prompt] = record.token_count
+            is_floor |= record.stop == "limit" and record.token_count < (turn.limit or np.inf) - 1
+    usual = np.mean(list(known.values())) if known else np.inf
+    lengths = [known.get(turn.prompt) or min(usual, turn.limit or LONGEST_REPLY) for turn in turns]
+    return np.array(lengths, float), is_floor
+
+
+def _shown_lengths(turns: Sequence[Turn], ran: Mapping[str, Record]) -> dict[str, float]:
+    """From the history, unless most replies outgrow it, as when an agent drops the thinking."""
+    chars, tokens = sum(len(r.text) for r in ran.values()), sum(r.token_count for r in ran.values())
+    per_char = tokens / chars if chars else 1 / CHARS_PER_TOKEN
+    shown = {t.prompt: max(1, t.reply_size * per_char) for t in turns if t.reply_size}
+    outgrown = [_outgrows(ran[name], length) for name, length in shown.items() if name in ran]
+    return {} if 2 * sum(outgrown) > len(outgrown) else shown
+
+
+def _outgrows(record: Record, shown: float) -> bool:
+    """One that a limit cut short would have gone further."""
+    return record.token_count > (1.25 if record.stop == "limit" else 2) * shown

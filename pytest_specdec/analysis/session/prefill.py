@@ -1,0 +1,88 @@
+"""Each turn's time for its prompt. Both servers read the same, unless one loses its cache."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from pytest_specdec.analysis.basis.intervals import Floats, Noise
+from pytest_specdec.analysis.basis.paired_times import ONE_LAUNCH, PairedTimes
+from pytest_specdec.analysis.basis.sample import Pair
+from pytest_specdec.analysis.session.counts import Counts
+from pytest_specdec.analysis.session.curves import Curve
+from pytest_specdec.records import Record
+
+_CLEAR_LOSS = 0.75  # of what the session says could be cached, which is only an estimate
+_LEAST_LOSS = 8  # tokens; builds differ in whether a reply's last few are cached
+_ALIKE = 0.7  # two numbers of tokens, so that the cost of a request weighs the same in both
+
+
+@dataclass(frozen=True)
+class Prefill:
+    before: Floats
+    after: Floats
+    noise: Noise  # of the log of their ratio
+
+
+def prefill_of(counts: Counts, pairs: Sequence[Pair], places: Sequence[int]) -> Prefill:
+    """`places` are the turns that `pairs` are of, in the order in which they ran."""
+
+    def column(value: Callable[[Record], float]) -> Floats:
+        """A row for the cell, and one for its baseline."""
+        return np.array([[*map(value, pair)] for pair in pairs], float).T
+
+    read, ms = column(lambda record: record.prompt_n), column(lambda record: record.prompt_ms)
+    read = np.where(read > 0, read, counts.new[places])  # not every server counts them
+    middle, fewer = counts.depth[places] - read[1] / 2, read.min(axis=0)
+    is_alike = fewer >= _ALIKE * read.max(axis=0)
+    rows = is_alike if is_alike.any() else ~is_alike
+    after_ms, before_ms = np.maximum(ms / read * fewer, 1e-6)[:, rows]
+    token_ms = Curve(middle, ms[1], read[1], rises=True)
+    ratio = Curve(middle[rows], after_ms, before_ms)
+
+    new_after, new_before = _tokens_read(counts, pairs, places)
+    after_depth, before_depth = counts.depth - new_after / 2, counts.depth - new_before / 2
+    timed = PairedTimes(np.zeros(rows.sum()), np.arange(rows.sum()), before_ms, after_ms)
+    return Prefill(
+        before=new_before * token_ms.at(before_depth),
+        after=new_after * token_ms.at(after_depth) * ratio.at(after_depth),
+        noise=timed.over_turns().noise if len(timed) > 1 else ONE_LAUNCH,
+    )
+
+
+def _tokens_read(counts: Counts, pairs: Sequence[Pair], places: Sequence[int]) -> list[Floats]:
+    """By the cell and by its baseline, in each turn."""
+    kept = np.array([[record.cache_n for record in pair] for pair in pairs], float).T
+    could = _could_be_cached(counts, pairs, places)
+    lost = np.where(could - kept >= _LEAST_LOSS, could - kept, 0)
+    if not np.isnan(counts.read).any() and (lost[0] == lost[1]).all():
+        return [np.maximum(1, counts.read)] * 2  # which has what both lose
+    if not (tried := could > 0).any():
+        return [counts.new] * 2
+    cached = counts.depth - counts.new
+    shares = (Curve(could[tried], own[tried], could[tried]).at(cached) for own in lost)
+    return [counts.new + share * cached for share in shares]
+
+
+def _could_be_cached(counts: Counts, pairs: Sequence[Pair], places: Sequence[int]) -> Floats:
+    """What the better of the two kept, but for a reply that only it had written."""
+    found = [float(max(record.cache_n for record in pairs[0]))]
+    cached = counts.depth - counts.new
+    for (earlier, first), (pair, last) in pairwise(zip(pairs, places, strict=True)):
+        best, record = max(own.cache_n for own in pair), pair[0]
+        is_same_walk = (earlier[0].conversation, earlier[0].launch) == (
+            record.conversation,
+            record.launch,
+        )
+        if not (record.conversation and is_same_walk and first < last):
+            found.append(min(own.cache_n for own in pair) if record.conversation else best)
+            continue
+        prompt = min(counts.depth[first], cached[first + 1 : last + 1].min())
+        if best < _CLEAR_LOSS * prompt:
+            found.append(prompt)
+        else:
+            found.append(
+                best if earlier[0].text == earlier[1].text else min(best, earlier[0].depth)
+            )
+    return np.array(found)
