@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise
+from typing import Literal
 
 from pytest_specdec.cache import digest
 from pytest_specdec.known import SYSTEM, WRAPPERS, Known, fits
@@ -16,23 +17,28 @@ HIDDEN = "***"
 API_KEY = "LLAMA_API_KEY"
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _FLAG_NAME = r"--[a-z][a-z\d_.-]*|-[A-Za-z]"
-_PLAIN = r"(-?\d{1,7}(\.\d+)*[,:-]?)+(?<![,:-])|(?i:on|off|auto|all|none|true|false)"
-_NO_VALUE = r"-{0,2}|[\d.:]*\{port\}(:\d+)?|\$([A-Z_]+|[@*\d]|\{[\w.@-]+\})"
+_NUMBERS = r"-?\d+((\.|[,:-]-?)\d+)*"  # as in 0.5, 0-3,8 or 127.0.0.1:8080
+_SWITCH_VALUE = r"(?i:on|off|auto|all|none|true|false)"
+# These hold nothing of the user's: a blank or dashes, our {port}, or a variable's name.
+_PLACEHOLDER = r"-{0,2}|[\d.:]*\{port\}(:\d+)?|\$([A-Z_]+|[@*\d]|\{[\w.@-]+\})"
 _PROGRAM_PATH = r"(\.{0,2}|~)/[\w./-]+|[\w./\\:-]+\.(sh|py|bat|cmd|ps1|exe)"
-# A URL or a whole line. A path has spaces only in the names of its folders.
-_NO_PATH = re.compile(r"://|(^|\s)\w+=|\s-\S|[;|\n]|\.sh\s|\s[^/\\]*$")
+# What tells either from a path, which has spaces only in the names of its folders.
+_URL_OR_LINE = re.compile(r"://|(^|\s)\w+=|\s-\S|[;|\n]|\.sh\s|\s[^/\\]*$")
 _URL = re.compile(r"""(\w+://)(?:([^\s"']*)@)?([\w.:\[\]-]*)([^\s"']*)""")
-_USUAL_PATH = r"(/v1(/chat/completions)?)?/?"
+_API_ROUTE = r"(/v1(/chat/completions)?)?/?"
 _SHELL_TOKEN = re.compile(
     r"""(?P<operator>[;&|\n]+)|\\\n|(?:"(?:\\.|[^"\\])*"|'[^']*'|\\.|[^\s;&|])+"""
 )
 
-# From the variable that a value belongs in, if any, and the value: what is written in its place.
+# mask(variable, value) is written in place of a hidden value. `variable` is the one that can
+# carry the value, such as LLAMA_API_KEY for that of --api-key, or "" if there is none.
 Mask = Callable[[str, str], str]
+_FlagKind = Literal["switches", "settings", "assigners", "scripts"]  # fields of `Known`
 
 
 @cache
 def servers() -> tuple[Known, ...]:
+    """What each installed engine knows of its server."""
     modules = map(engine_module, installed_engines())
     return tuple(module.KNOWN for module in modules if hasattr(module, "KNOWN"))
 
@@ -65,20 +71,21 @@ def hidden_digest(words: Sequence[str]) -> str | None:
     values: list[str] = []
 
     def collect(variable: str, value: str) -> str:
-        values.extend([] if variable else [value])
+        if not variable:  # credentials and variables don't tell commands apart
+            values.append(value)
         return HIDDEN
 
     masked(words, collect)
     return None if any(HIDDEN in value for value in values) else digest(values)[:6]
 
 
-def stars(variable: str, value: str) -> str:
+def _stars(variable: str, value: str) -> str:
     return HIDDEN
 
 
 def hidden(words: Sequence[str]) -> list[str]:
     """Of a command, or of a server's arguments alone."""
-    return masked(words, stars)
+    return masked(words, _stars)
 
 
 def masked(words: Sequence[str], mask: Mask) -> list[str]:
@@ -94,20 +101,24 @@ def shown_variables(environment: Mapping[str, str], typed: Mapping[str, str]) ->
     }
 
 
-def shown_value(variable: str, value: str, mask: Mask = stars) -> str:
+def shown_value(variable: str, value: str, mask: Mask = _stars) -> str:
     is_text = any(fits(known.text_variables, variable) for known in (SYSTEM, *servers()))
     is_known = matters(variable) and (is_text or _is_plain(value))
-    return shown_urls(value, mask) if is_known or fits(_NO_VALUE, value) else mask(variable, value)
+    return (
+        shown_urls(value, mask) if is_known or fits(_PLACEHOLDER, value) else mask(variable, value)
+    )
 
 
-def shown_urls(text: str, mask: Mask = stars) -> str:
+def shown_urls(text: str, mask: Mask = _stars) -> str:
     """Of each URL in it, the scheme and the host."""
 
     def shown(url: re.Match[str]) -> str:
         scheme, user, host, rest = url.groups()
         front = f"{scheme}{mask('', user)}@" if user else scheme
-        is_usual = fits(_USUAL_PATH, rest.rstrip(".,;)"))
-        return front + host + (rest if is_usual else rest[0] + mask("", rest[1:]))
+        if fits(_API_ROUTE, rest.rstrip(".,;)")):  # a sentence may go on after it
+            return front + host + rest
+        separator, path = rest[0], rest[1:]
+        return front + host + separator + mask("", path)
 
     return _URL.sub(shown, text)
 
@@ -120,7 +131,7 @@ def shown_option(option: Sequence[str]) -> list[str]:
     return [name, *map(shown_urls, values)]
 
 
-def shown_script(text: str, mask: Mask = stars) -> str:
+def shown_script(text: str, mask: Mask = _stars) -> str:
     reader = _Reader(mask)
 
     def shown(token: re.Match[str]) -> str:
@@ -133,17 +144,21 @@ def shown_script(text: str, mask: Mask = stars) -> str:
         with suppress(ValueError):  # a quote without a partner
             word = " ".join(shlex.split(word))
         new = reader.shown(word)
-        return token[0] if new == word else shlex.quote(new) if " " in new else new
+        if new == word:
+            return token[0]  # with the user's own quotes
+        return shlex.quote(new) if " " in new else new
 
     return _SHELL_TOKEN.sub(shown, text)
 
 
 def _is_plain(value: str) -> bool:
-    return fits(_PLAIN, value) or any(fits(known.values, value) for known in servers())
+    """Whether it is plainly no secret, wherever it stands."""
+    patterns = (_NUMBERS, _SWITCH_VALUE, *(known.values for known in servers()))
+    return any(fits(pattern, value) for pattern in patterns)
 
 
 def _program_named(word: str) -> Known | None:
-    if _NO_PATH.search(word):
+    if _URL_OR_LINE.search(word):
         return None
     name = re.sub(r"\.(exe|bat|cmd)$", "", re.split(r"[/\\]", word)[-1])
     return next((known for known in (*servers(), *WRAPPERS) if fits(known.program, name)), None)
@@ -156,8 +171,8 @@ class _Reader:
         self._mask = mask
         self._is_first = is_typed  # the first word that a user types is a program, by any name
         self._program: Known | None = None  # None is a script, or any other that we don't know
-        self._awaits_program = True
-        self._awaits_operand = False
+        self._awaits_program = True  # at the start, and after a wrapper
+        self._awaits_operand = False  # such as ssh's host or docker's image
         self._flag = ""  # the one whose value comes next
         self._credential = ""  # the variable of the last flag, which may take a list of keys
 
@@ -176,7 +191,7 @@ class _Reader:
         """A script may pass its arguments on to any server."""
         return [self._program] if self._program else servers()
 
-    def _is(self, kind: str, flag: str) -> bool:
+    def _is_among(self, kind: _FlagKind, flag: str) -> bool:
         name = flag.partition(".")[0].replace("_", "-")
         return any(fits(getattr(known, kind), name) for known in self._vocabularies())
 
@@ -187,13 +202,13 @@ class _Reader:
     def _flag_word(self, word: str) -> str:
         flag, equals, value = word.partition("=")
         self._credential = self._variable_for(flag)
-        if self._is("switches", word) and not equals:
+        if self._is_among("switches", word) and not equals:
             return word
-        if self._is("assigners", word[:2]) and flag != word[:2]:  # as in -eNAME=VALUE
+        if self._is_among("assigners", word[:2]) and flag != word[:2]:  # as in -eNAME=VALUE
             return word[:2] + self._assignment(word[2:])
-        is_known = any(self._is(kind, flag) for kind in ("settings", "scripts"))
+        is_known = self._is_among("settings", flag) or self._is_among("scripts", flag)
         if not (is_known or self._credential or fits(_FLAG_NAME, flag)):
-            self._flag = HIDDEN
+            self._flag = HIDDEN  # the next word may be its value
             return self._mask("", word)
         if equals:
             return f"{flag}={self._value(flag, value)}"
@@ -201,14 +216,14 @@ class _Reader:
         return word
 
     def _value(self, flag: str, value: str) -> str:
-        if self._is("scripts", flag):
+        if self._is_among("scripts", flag):
             self._program, self._awaits_program = None, False
             return shown_script(value, self._mask)
-        if self._is("assigners", flag):
+        if self._is_among("assigners", flag):
             return self._assignment(value)
         # After a script, -t may as well be a token as the threads.
         is_trusted = self._program or self._is_first or _is_plain(value)
-        if fits(_NO_VALUE, value) or (self._is("settings", flag) and is_trusted):
+        if fits(_PLACEHOLDER, value) or (self._is_among("settings", flag) and is_trusted):
             return shown_urls(value, self._mask)
         # The flag may have been a switch, so that we no longer know what comes next.
         self._awaits_operand = self._awaits_program = False
@@ -222,23 +237,28 @@ class _Reader:
         return word if fits(r"[A-Za-z_]\w*", word) else self._mask("", word)
 
     def _bare_word(self, word: str) -> str:
+        """One that belongs to no flag: a subcommand, a program or an operand."""
         program, is_first = self._program, self._is_first and self._awaits_program
-        if fits(_NO_VALUE, word):
+        if fits(_PLACEHOLDER, word):
             return word
         if program and fits(program.subcommands, word):
             self._awaits_operand = True
             return word
-        awaited_operand, self._awaits_operand, self._is_first = self._awaits_operand, False, False
-        if program not in servers() and (named := _program_named(word)):
+        in_server, awaited_operand = program in servers(), self._awaits_operand
+        self._awaits_operand = self._is_first = False
+        if not in_server and (named := _program_named(word)):
             self._awaits_operand = self._awaits_program or awaited_operand
             self._program, self._awaits_program = named, named.is_wrapper
             return word
         if program and awaited_operand and word != HIDDEN and fits(program.operand, word):
-            self._program = program if program.is_wrapper or program in servers() else None
+            if not (in_server or program.is_wrapper):  # an unknown image may run anything
+                self._program = None
             return shown_urls(word, self._mask)
         is_program = self._awaits_program and (is_first or fits(_PROGRAM_PATH, word))
-        self._program, self._awaits_program = (program if program in servers() else None), False
+        self._awaits_program = False
+        if not in_server:  # the flags that follow are no longer the wrapper's
+            self._program = None
         if not is_program:
-            return self._mask(self._credential if self._program else "", word)
-        is_a_line = " " in word and _NO_PATH.search(word)
+            return self._mask(self._credential if in_server else "", word)
+        is_a_line = " " in word and _URL_OR_LINE.search(word)
         return shown_script(word, self._mask) if is_a_line else shown_urls(word, self._mask)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-_NOTHING = "(?!)"
+_NOTHING = "(?!)"  # matches no word
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +28,7 @@ class Known:
 
 
 def any_of(text: str) -> str:
-    """A pattern for any of these patterns, which white space parts."""
+    """One pattern from several that are separated by white space."""
     return "|".join(text.split())
 
 
@@ -36,6 +36,7 @@ def fits(pattern: str, word: str) -> bool:
     return bool(re.fullmatch(pattern, word))
 
 
+# The programs that only set up an environment, and the variables that matter to any server.
 SYSTEM = Known(
     program=any_of("env export exec nohup setsid sudo time"),
     switches="-i",

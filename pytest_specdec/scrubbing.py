@@ -33,7 +33,8 @@ class Secrets:
             found.append((variable, value))
             return keys.HIDDEN
 
-        typed, inherited = typed or {}, set()
+        typed = typed or {}
+        inherited: set[str] = set()  # any value in the user's environment may be a secret
         for name, value in {**environment, **typed}.items():
             if name in typed or keys.is_credential(name) or keys.matters(name):
                 keys.shown_value(name, value, collect)
@@ -43,15 +44,17 @@ class Secrets:
         for name, path in [*environment.items(), *pairwise(words)]:
             if any(fits(known.key_files, name) for known in keys.servers()):
                 found += [(keys.API_KEY, key) for key in _keys_in(folder / path)]
-        given = [value for name, value in found if name == keys.API_KEY]
-        self.api_key = given[-1].split(",")[0].strip() if given else None
+        api_keys = [value for name, value in found if name == keys.API_KEY]
+        # A flag comes after the variable that it overrides, and may list several keys.
+        self.api_key = api_keys[-1].split(",")[0].strip() if api_keys else None
 
         values = {own for _, value in found for own in _with_its_parts(value)}
         values |= {value for value in inherited if value not in shown}
-        values |= {f"****{key[-4:]}" for key in given}  # as a server logs the end of its key
+        values |= {f"****{key[-4:]}" for key in api_keys}  # as a server logs the end of its key
         self._patterns = [_pattern(value) for value in sorted(values, key=len, reverse=True)]
 
     def scrubbed(self, text: str) -> str:
+        """For a log, in which a script may also print commands and variables of its own."""
         text = _TRACED_COMMAND.sub(lambda line: line[1] + keys.shown_script(line[2]), text)
         text = _VARIABLE.sub(lambda own: f"{own[1]}={keys.shown_value(own[1], own[2])}", text)
         return self.without_values(text)
@@ -69,6 +72,7 @@ def _with_its_parts(value: str) -> list[str]:
 
 
 def _pattern(value: str) -> re.Pattern[str]:
+    """A short value counts only as a whole word."""
     text = re.escape(value)
     return re.compile(text if len(value) >= _SHORTEST_PART else rf"(?<!\w){text}(?!\w)")
 

@@ -119,7 +119,9 @@ def _public_word(before: str, word: str) -> str:
     if re.search(r" --?\w", word):  # a script
         return " ".join(_public_word(*pair) for pair in pairwise(["", *word.split()]))
     names_a_place = re.search("path|dir|file|cache|lora|proj", before) and "hf" not in before
-    if _HUB_NAME.fullmatch(word) and not (_FILE_ENDING.search(word) or names_a_place or not before):
+    is_program = not before
+    is_path = is_program or names_a_place or _FILE_ENDING.search(word)
+    if _HUB_NAME.fullmatch(word) and not is_path:  # owner/model looks like a relative path
         return word
     name, equals, value = word.partition("=")
     if equals and re.fullmatch(r"[\w-]+", name):
