@@ -1,7 +1,8 @@
 """The answer at real sizes, against known truth: python -m scripts.real_size PART [RUNS]
 
-PART is `price`, `depth`, `users`, `tune` or `log`, on the engine of tests/support/clocked.py.
-`python -m scripts.real_conversation` does the same on a real server.
+PART is `counted`, `uncounted`, `depth`, `users`, `tune` or `log`, on the engine of
+ tests/support/clocked.py.
+`python -m scripts.real_session` does the same on a real server.
 """
 
 import math
@@ -9,6 +10,7 @@ import resource
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,20 +29,20 @@ def checked(world, *options, **settings):
         return read_summary(lab.out).cells[-1]
 
 
-def price(runs):
+def saved(runs, recorded_k):
     """100k tokens in 60 turns, a launch of 60 s, one server at a time, and 15 minutes."""
-    worlds = [World(seed=seed) for seed in range(runs)]
+    worlds = [World(seed=seed, recorded_k=recorded_k) for seed in range(runs)]
     cells = [checked(world) for world in worlds]
     truths = np.array([world.time_saved() for world in worlds])
     errors = np.array([cell.traffic_time_saved for cell in cells]) - truths
-    low, high = np.array([cell.traffic_time_saved_ci for cell in cells]).T
+    low, high = np.array([cell.traffic_time_saved_ci or (-np.inf, 1) for cell in cells]).T
     print(
         f"truth {truths.mean():.1%}; error {errors.mean():+.1%} on average, rms {rms(errors):.1%}"
     )
     print(f"within 3 points in {np.sum(abs(errors) <= 0.03)} of {runs}")
     covered, half_width = np.sum((low <= truths) & (truths <= high)), np.mean(high - low) / 2
     print(f"covered in {covered}, by ±{half_width:.1%}")
-    print(f"reached {np.mean([cell.priced.depth_reached for cell in cells]):,.0f} tokens")
+    print(f"reached {np.mean([cell.session.depth_reached for cell in cells]):,.0f} tokens")
     took = [world.now for world in worlds]
     whole = np.mean([world.whole(0) + world.whole(3) for world in worlds]) / 1000
     print(f"took {np.mean(took):.0f} s, at most {max(took):.0f}; a replay takes {whole:.0f}")
@@ -79,7 +81,7 @@ def tune(runs, minutes=30):
         with scratch_lab() as lab:
             clocked.run(lab, world, command="tune", k=8, budget=f"{minutes}m")
             k = int(lab.read("tune.json")["command"].split()[1])
-        best = min(range(9), key=world.whole)
+        best = min(range(17), key=world.whole)
         losses.append(world.whole(k) / world.whole(best) - 1)
         print(
             f"best k {best}, chose {k}, {losses[-1]:.1%} slower, in {world.now:.0f} s", flush=True
@@ -90,7 +92,7 @@ def tune(runs, minutes=30):
 def log(_):
     """1,000 requests of up to 100k tokens."""
     with scratch_lab() as lab:
-        world, started = World(turns=1000), time.perf_counter()
+        world, started = World(turns=1000, recorded_k=3), time.perf_counter()
         world.write_log(lab.folder / "log.jsonl")
         writing, size = time.perf_counter() - started, (lab.folder / "log.jsonl").stat().st_size
         started = time.perf_counter()
@@ -103,7 +105,8 @@ def log(_):
 
 
 if __name__ == "__main__":
-    parts = {"price": price, "depth": depth, "users": users, "tune": tune, "log": log}
+    parts = {"counted": partial(saved, recorded_k=3), "uncounted": partial(saved, recorded_k=None)}
+    parts |= {"depth": depth, "users": users, "tune": tune, "log": log}
     with tempfile.TemporaryDirectory() as site:
         sys.path.append(str(write_site(Path(site), "clocked", clocked.__name__)))
         parts[sys.argv[1]](*map(int, sys.argv[2:] or [20]))

@@ -26,12 +26,6 @@ def coverage():
         print(f"{prompts} prompts, {launches} launches, launch sd {launch_sd}: {shares}")
 
 
-def slices():
-    for launches, luck in ((3, 0.01), (5, 0.01), (5, truth.LAUNCH_SD), (20, 0.01)):
-        covered = truth.blend_coverage(launches, luck, 2000)
-        print(f"{launches} launches, luck {luck}: a speedup {covered:.1%}")
-
-
 def lossless():
     for prompts, repeats in ((12, 2000), (1474, 500)):
         print(f"{prompts} prompts, correct: {truth.lossy_rate(prompts, None, repeats):.2%}")
@@ -80,12 +74,6 @@ def stalls():
         print(f"{chance:.1%} of rounds take {stall} times as long: {_shares(gates)}")
 
 
-def chat():
-    for costs in ([1, 1.5, 1.55, 1.6, 1.65], [1, 1.2, 1.4, 1.6, 1.8]):
-        covered, methods = zip(*truth.chat_trials(costs, 400), strict=True)
-        print(f"round costs {costs}: coverage {np.mean(covered):.1%}, {dict(Counter(methods))}")
-
-
 def _shares(gates):
     return ", ".join(f"{name} {share:.1%}" for name, share in truth.verdict_shares(gates).items())
 
@@ -114,7 +102,7 @@ def precision():
 
 
 if __name__ == "__main__":
-    every = coverage, slices, lossless, gate, core, stalls, chat, tune, precision
+    every = coverage, lossless, gate, core, stalls, tune, precision
     parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:
         print(f"== {name}")

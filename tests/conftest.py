@@ -29,6 +29,8 @@ def own_environment(request, tmp_path_factory, monkeypatch):
     """Only the tests on a real server share the user's cache."""
     for name in [name for name in os.environ if name.startswith(("GITHUB_", "PYTEST_XDIST"))]:
         monkeypatch.delenv(name)
+    if not request.node.get_closest_marker("deadline"):  # a busy machine mustn't cut a test short
+        monkeypatch.setattr("pytest_specdec.deadline._GRACE_S", 60)
     if not request.node.get_closest_marker("real"):
         monkeypatch.setenv("SPECDEC_CACHE", str(tmp_path_factory.mktemp("cache")))
     elif not request.node.get_closest_marker("alone"):

@@ -17,8 +17,7 @@ model = target.gguf
 
 
 @pytest.fixture(autouse=True)
-def old_build(lab, monkeypatch):
-    monkeypatch.setattr("pytest_specdec.measure.group.Group.slice_share", 0)
+def old_build(lab):
     lab.prompts(4)
     lab.build("old", journal=False)
 

@@ -71,11 +71,6 @@ def test_a_shared_core_passes_no_loss_beyond_its_margins(fault):
     assert truth.verdict_shares(truth.core_gates(60, **fault))["unchanged"] == 0
 
 
-@pytest.mark.parametrize(("launches", "luck"), [(3, 0), (5, 0.01), (10, truth.LAUNCH_SD)])
-def test_intervals_from_slices_cover_the_truth(launches, luck):
-    assert 0.92 <= truth.blend_coverage(launches, luck, 400) <= 0.995
-
-
 @pytest.mark.parametrize(("precision", "saving", "repeats"), [(0.02, 7, 6), (0.05, 15, 16)])
 def test_stopping_early_is_cheap_and_honest(precision, saving, repeats):
     rng = np.random.default_rng(5)

@@ -2,21 +2,21 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from pytest_specdec.analysis.basis.evidence import Evidence
 from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.change.changes import Changes
 from pytest_specdec.analysis.change.gate_rule import GateCell, judge_group
+from pytest_specdec.analysis.session.saving import session_saving, turn_of
 from pytest_specdec.analysis.speed.figures import cell_figures
 from pytest_specdec.jobs.bisect import Bisection, _place
 from pytest_specdec.jobs.bug_report import conclusion
-from pytest_specdec.records import GateRule
+from pytest_specdec.records import GateRule, Run
 from tests.support import truth
 from tests.support.lab import CELL, SOLO, flat
 from tests.support.standin import WRONG
-from tests.support.truth import record_of, slice_of
+from tests.support.truth import record_of
 
 QUICK = "[gate]\nlaunches = 3\nprompts_per_launch = 4\n"
 
@@ -41,14 +41,6 @@ def test_rare_stalls_seldom_pass():
 
 def test_a_sound_build_passes_the_same_gate():
     assert truth.verdict_shares(truth.stalled_gates(0, 1, 15))["unchanged"] == 1
-
-
-def test_a_rounds_cost_counts_its_stalls():
-    slices = [
-        (slice_of(0, turn, [3], [300 if turn == 0 else 30]), slice_of(0, turn, [0], [20]))
-        for turn in range(10)
-    ]
-    assert round_costs(slices).costs[-1] == pytest.approx(57 / 20)
 
 
 def test_a_long_reply_weighs_by_its_time():
@@ -164,9 +156,15 @@ def test_replies_of_one_token_count_in_the_time_saved():
     assert figures.speedup == pytest.approx(2)
 
 
-def test_replies_of_one_token_count_in_tunes_ranking():
-    slow_prefill, slow_rounds = (Sample.of(one_token_traffic(*t)) for t in ((1.6, 20), (1, 30)))
-    assert wall_gain(slow_rounds, slow_prefill)[0] == pytest.approx(3680 / 2650)
+def test_replies_of_one_token_count_in_a_session():
+    def run_of(prefill, round_ms):
+        return Run(
+            name="", config=None, records=[own for own, _ in one_token_traffic(prefill, round_ms)]
+        )
+
+    slow_prefill, slow_rounds = run_of(1.6, 20), run_of(1, 30)
+    turns = [*map(turn_of, slow_rounds.records)]
+    assert session_saving(turns, slow_rounds, slow_prefill).speedup == pytest.approx(3680 / 2650)
 
 
 def test_replies_of_one_token_count_in_the_gates_prefill():
@@ -183,13 +181,3 @@ def test_check_counts_a_request_that_gets_one_token(lab):
     cell = lab.run()[CELL]
     assert cell["n"] == 4
     assert cell["prefill_share"] > 0.28
-
-
-@pytest.mark.parametrize(
-    ("costs", "method"),
-    [([1, 1.5, 1.55, 1.6, 1.65], "replies"), ([1, 1.2, 1.4, 1.6, 1.8], "slices")],
-)
-def test_totals_of_drafts_are_priced_by_slices_only_where_their_mix_doesnt_matter(costs, method):
-    covered, methods = zip(*truth.chat_trials(costs, 30), strict=True)
-    assert set(methods) == {method}
-    assert np.mean(covered) >= 0.9

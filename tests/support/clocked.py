@@ -14,9 +14,12 @@ from unittest.mock import patch
 
 import numpy as np
 
+from pytest_specdec.deadline import longest_wait
 from pytest_specdec.engine import Description, Identity, Launcher
+from pytest_specdec.jobs.tune_grid import DEFAULT_K
 from pytest_specdec.records import Launch, Reply
 from pytest_specdec.suite.kinds import kind_named
+from tests.support.lab import flat
 
 CHARS = 4  # in a token
 REPLY_STARTS = "\1" * CHARS
@@ -37,6 +40,9 @@ class World:
     right: tuple[float, float] = (0.62, 0.8)  # a draft's chance, at the start and in the body
     most_cached: float = math.inf  # tokens, on either server
     gives_up_after: float = math.inf  # tokens of one request, after which no draft is right
+    dearer_beyond: float = math.inf  # the depth from which a round with drafts costs 4 times more
+    prefill_cost: float = 1.08  # with speculation
+    recorded_k: int | None = None  # that the session was recorded with, if it has counts
     noise: float = 0.02
     luck: float = 0.015
     now: float = 0.0
@@ -56,19 +62,58 @@ class World:
                 size = added if messages else first
                 messages.append({"role": "user", "content": rng.randbytes(size * CHARS // 2).hex()})
                 self.depths.append(sum(len(m["content"]) for m in messages) // CHARS)
-                print(json.dumps({"messages": messages, "max_tokens": 8192}), file=file)
+                print(
+                    json.dumps({"messages": messages, "max_tokens": 8192} | self.told()), file=file
+                )
                 messages.append(
                     {"role": "assistant", "content": rng.randbytes(length * CHARS // 2).hex()}
                 )
 
+    def wait(self, seconds):
+        """As a real engine's waits are, it is cut off after the deadline."""
+        self.now += min(seconds, longest_wait())
+        longest_wait()
+
+    def told(self):
+        """What the recorder would have kept of the latest turn."""
+        if self.recorded_k is None:
+            return {}
+        turn, k = len(self.depths) - 1, self.recorded_k
+        depth, length, cached = self.depths[turn] + 1, self.replies[turn], self.cached()[turn]
+        accepted = self.accepted(depth, length, k)
+        counts = {"prompt_n": depth - cached, "cache_n": cached, "predicted_n": length}
+        drafts = {"draft_n": k * len(accepted), "draft_n_accepted": sum(accepted)}
+        return {"recorded": {"reply_tokens": length, "timings": counts | drafts}}
+
+    def cached(self):
+        """A server keeps the prompt before, and its reply."""
+        kept = [0, *map(sum, zip(self.depths, self.replies, strict=False))]
+        return [int(min(own, self.most_cached)) for own in kept]
+
+    def accepted(self, depth, count, k):
+        """By round. A place is as easy to guess at every k, as it is for a real drafter."""
+        guesses = random.Random(depth + self.seed)
+        chances = [self.chance(depth + at, at) for at in (0, START_TOKENS)]
+        right = [
+            guesses.random() < chances[at >= START_TOKENS] and at < self.gives_up_after
+            for at in range(count)
+        ]
+        accepted, at = [], 1
+        while at < count:
+            accepted.append([*right[at : min(at + k, count - 1)], False].index(False))
+            at += accepted[-1] + 1
+        return accepted
+
     def prefill_ms(self, cached, depth, k):
         cached = min(cached, self.most_cached)
-        return (15 + (depth - cached) * (1 + (cached + depth) / 2 / 60_000)) * (1.08 if k else 1)
+        ms = 15 + (depth - cached) * (1 + (cached + depth) / 2 / 60_000)
+        return ms * (self.prefill_cost if k else 1)
 
     def round_ms(self, depth, k, users=1):
         each = np.interp(depth, (0, 100_000), (self.draft_cost, self.draft_cost_at_100k))
         each += self.crowded_cost * (users - 1)
-        return 28 * (1 + depth / 150_000) * users**0.3 * (1 + k * each)
+        step = 4 if k and depth > self.dearer_beyond else 1
+        return step * 28 * (1 + depth / 150_000) * users**0.3 * (1 + k * each)
 
     def chance(self, depth, written):
         """Each turn is easier or harder than the others."""
@@ -76,17 +121,13 @@ class World:
         return self.right[written >= START_TOKENS] + random.Random(turn + self.seed).gauss(0, 0.04)
 
     def turn_ms(self, cached, depth, length, k, users=1):
-        parts = ((0, min(length, START_TOKENS)), (START_TOKENS, max(0, length - START_TOKENS)))
-        rounds = sum(
-            tokens / sum(self.chance(depth + at, at) ** n for n in range(k + 1))
-            for at, tokens in parts
-        )
+        rounds = len(self.accepted(depth + 1, length, k))
         return self.prefill_ms(cached, depth, k) + rounds * self.round_ms(
             depth + length / 2, k, users
         )
 
     def whole(self, k, users=1):
-        turns = zip([0, *self.depths], self.depths, self.replies, strict=False)
+        turns = zip(self.cached(), self.depths, self.replies, strict=False)
         return sum(self.turn_ms(*turn, k, users) for turn in turns)
 
     def time_saved(self, k=3, users=1):
@@ -137,19 +178,18 @@ class Engine:
         )
 
     def drafters_to_try(self, baseline):
-        return [{"name": "mtp", "kind": "mtp", "k": [1, 2, 3, 4, 6, 8]}]
+        return [{"name": "mtp", "kind": "mtp", "k": list(DEFAULT_K)}]
 
 
 class Server:
     has_chat_template = has_chat_route = True
-    deadline = None
 
     def __init__(self, world, k):
-        world.now += world.load_s
+        world.wait(world.load_s)
         self.world, self.k, self.drafts = world, k, bool(k)
         self.rng = random.Random(f"{world.seed} {world.now}")
         self.luck, self.cache, self.open = self.rng.gauss(1, world.luck), np.zeros(0), set()
-        self.started = Launch(ctx=131_072, k_limit=k or None)
+        self.started = Launch(ctx=131_072, k_limit=k or None, token_ms=world.round_ms(0, k))
 
     def encode(self, text):
         data = text.encode()
@@ -177,14 +217,13 @@ class Server:
         differing = np.flatnonzero(ids[:shared] != self.cache[:shared])
         cached, self.cache = int(differing[0]) if len(differing) else shared, ids
         cached = int(min(cached, world.most_cached))
-        written = request.ids[::-1].index(self.encode(REPLY_STARTS)[0])
-        count = min(request.max_tokens, max(2, self.reply_length(len(ids) - written) - written))
-        accepted = self.rounds(len(ids), written, count)
+        count = min(request.max_tokens, max(2, self.reply_length(len(ids))))
+        accepted = world.accepted(len(ids), count, self.k)
         prompt_ms = world.prefill_ms(cached, len(ids), self.k) * self.noise()
         decode_ms = (
             len(accepted) * world.round_ms(len(ids) + count / 2, self.k, users) * self.noise()
         )
-        world.now += (prompt_ms + decode_ms) / 1000 / users
+        world.wait((prompt_ms + decode_ms) / 1000 / users)
         return Reply(
             prompt_n=len(ids) - cached,
             cache_n=cached,
@@ -205,21 +244,6 @@ class Server:
     def reply_length(self, depth):
         turn = np.searchsorted(self.world.depths, depth - 8)
         return self.world.replies[min(turn, len(self.world.replies) - 1)]
-
-    def rounds(self, depth, written, count):
-        """Whether a place can be guessed is the same at every k, as it is for a real drafter."""
-        guesses = random.Random(depth + self.world.seed)
-        chances = {at: self.world.chance(depth - written + at, at) for at in (0, START_TOKENS)}
-        right = [
-            guesses.random() < chances[START_TOKENS * (written + at >= START_TOKENS)]
-            and at < self.world.gives_up_after
-            for at in range(count)
-        ]
-        accepted, at = [], 1
-        while at < count:
-            accepted.append([*right[at : min(at + self.k, count - 1)], False].index(False))
-            at += accepted[-1] + 1
-        return accepted
 
     def noise(self):
         return self.luck * self.rng.gauss(1, self.world.noise)
@@ -243,7 +267,7 @@ class Server:
         return ""
 
 
-def run(lab, world, *options, command="check", k=3, budget="15m", edit=list):
+def run(lab, world, *options, command="check", k=3, budget="15m", edit=list, expected=0):
     """With one server at a time, since its memory is unknown. Returns what it printed.
 
     `edit` takes the log's rows, and gives those to use.
@@ -252,7 +276,7 @@ def run(lab, world, *options, command="check", k=3, budget="15m", edit=list):
     rows = edit(map(json.loads, log.read_text().splitlines()))
     log.write_text("\n".join(map(json.dumps, rows)))
     with living_in(world):
-        arguments = ["--prompts", "log.jsonl", "--max-tokens", 256, "--budget", budget, *options]
-        status, output = lab.check(*arguments, "--", "clocked", k, command=command)
-    assert status == 0, output
-    return output
+        arguments = ["--prompts", "log.jsonl", "--out", lab.out, "--budget", budget, *options]
+        status, output = lab.specdec(command, *arguments, "--", "clocked", k)
+    assert status == expected, output
+    return flat(output)

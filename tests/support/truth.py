@@ -8,16 +8,14 @@ from itertools import product
 
 import numpy as np
 
-from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.analysis.basis.paired_times import PairedTimes
 from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.change.changes import Changes
 from pytest_specdec.analysis.change.gate_rule import judge_group
 from pytest_specdec.analysis.output.lossless import judge
 from pytest_specdec.analysis.speed.figures import cell_figures
-from pytest_specdec.analysis.speed.speedup import wall_speedup
 from pytest_specdec.jobs.tune_grid import DEFAULT_K
-from pytest_specdec.records import Audit, Calibration, Divergence, GateRule, Launch, Record, Run
+from pytest_specdec.records import Audit, Calibration, Divergence, GateRule, Record
 from tests.support.lab import SOLO
 from tests.support.standin import play_rounds
 
@@ -165,7 +163,8 @@ def core_gates(repeats, loss=0, threaded_loss=0, stalls=(0, 1), tolerance=0.01, 
     """Gates of one cell on a shared core, for a minute: 8 launches of 2 replies with 15 rounds.
 
     A reply has 0.2% of noise, and a launch 0.1% of luck. `stalls` are their chance in a round,
-    and their cost in rounds. A third of the slices meet a burst, which can slow one side tenfold.
+    and their cost in rounds. With all threads, a third of the rounds
+    meet a burst, which can slow one side tenfold.
     """
     rng = np.random.default_rng(seed)
 
@@ -177,16 +176,17 @@ def core_gates(repeats, loss=0, threaded_loss=0, stalls=(0, 1), tolerance=0.01, 
 
     def piece(turn, new, luck, burst):
         ms = 30 * luck * rng.lognormal(0, 0.03) * (rng.uniform(1, 10) if burst else 1)
-        return slice_of(turn // 20, turn, [3], [ms / (1 - loss * new) / (1 - threaded_loss * new)])
+        ms /= (1 - loss * new) * (1 - threaded_loss * new)
+        return replace(record_of(f"t{turn}", turn // 20, [3], ms), variant="threads", round_ms=[ms])
 
     for _ in range(repeats):
         pairs, luck = [], rng.lognormal(0, 0.02)
         for launch, own in enumerate(rng.lognormal(0, 0.001, 8)):
             pairs += [(reply(launch, i, True, own), reply(launch, i, False, 1)) for i in range(2)]
         bursts = enumerate(rng.random(40) < 1 / 3)
-        slices = [(piece(t, True, luck, b), piece(t, False, 1, b)) for t, b in bursts]
+        pairs += [(piece(t, True, luck, b), piece(t, False, 1, b)) for t, b in bursts]
         rule = GateRule(tolerance=tolerance)
-        yield judge_group({"a": Changes.between(pairs, slices)}, "", rule, True)
+        yield judge_group({"a": Changes.between(pairs, has_threads=True)}, "", rule, True)
 
 
 def false_alarms(gates):
@@ -238,41 +238,6 @@ def record_of(prompt, launch, drafted, ms, prompt_ms=50.0, totals_only=False):
     )
 
 
-def slice_of(launch, turn, drafted, round_ms):
-    times = {"prefill_n": 1, "prefill_ms": 1.0, "round_ms": list(round_ms)}
-    return Slice(launch=str(launch), turn=turn, drafted=drafted, **times)
-
-
-def chat_trials(costs, repeats, seed=8):
-    """Checks on the chat route, where p-min makes drafts of every length alike in number.
-
-    `costs` are a round's at each length, in plain tokens. Yields whether the interval of the
-    speedup covers the truth, and how it was timed.
-    """
-    rng, costs = np.random.default_rng(seed), np.array(costs)
-    true_speedup = (2 - 1 / len(costs)) / costs.mean()
-
-    def rounds(count):
-        drafted = rng.integers(len(costs), size=count)
-        return drafted.tolist(), 20 * costs[drafted] * rng.lognormal(0, 0.01, count)
-
-    def pair(prompt):
-        drafted, ms = rounds(200)
-        noise = rng.lognormal(0, 0.05, 2)
-        record = record_of(prompt, 0, drafted, ms.sum() * noise[0], totals_only=True)
-        tokens = record.token_count - 1
-        return record, record_of(prompt, 0, [0] * tokens, 20 * tokens * noise[1])
-
-    for _ in range(repeats):
-        slices = [slice_of(0, turn, *rounds(3)) for turn in range(60)]
-        plain = [slice_of(0, turn, [0] * 3, rng.normal(20, 0.2, 3)) for turn in range(60)]
-        run = Run(name="", config=None, slices=slices, launches=[Launch(k_limit=len(costs) - 1)])
-        pairs = [pair(str(prompt)) for prompt in range(8)]
-        sample, timing = timed_sample(pairs, run, replace(run, slices=plain))
-        ratio, noise = wall_speedup(replace(sample, ttft_ms=0, base_ttft_ms=0))
-        yield abs(math.log(ratio / true_speedup)) <= noise.half_width(), timing.method
-
-
 def tune_trial(lab, rng, budget="12s"):
     """`specdec tune` on the stand-in. Returns its choice's share of the best k's true speed."""
     agreement, ms_per_k = round(rng.uniform(0.6, 0.85), 2), rng.uniform(1.5, 5)
@@ -286,17 +251,3 @@ def tune_trial(lab, rng, budget="12s"):
         for k in DEFAULT_K
     }
     return min(reply_ms.values()) / reply_ms[lab.read("tune.json")["targets"][0]["choice"]]
-
-
-def blend_coverage(launches, luck, repeats, seed=6):
-    """Of a speed from slices and whole replies together, whose true log is 0."""
-    rng, hits = np.random.default_rng(seed), 0
-    launch = np.repeat(np.arange(launches), 8)
-    for _ in range(repeats):
-        lucks = rng.normal(0, luck, launches)
-        slices = lucks + rng.normal(0, 0.02, launches)
-        sliced = slices.mean() + rng.normal(0, 0.01)
-        gaps = lucks[launch] + rng.normal(0, PROMPT_SD, len(launch)) - sliced
-        shift = with_whole_replies(times_of(launch, gaps), Noise.of_mean(slices))
-        hits += abs(sliced + shift.value) <= shift.noise.half_width()
-    return hits / repeats

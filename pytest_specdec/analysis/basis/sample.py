@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,19 @@ def paired(run: Run, baseline: Run, with_greedy: bool = False) -> list[Pair]:
         and (with_greedy or record.variant != GREEDY)
     }
     return list(pairs.values())
+
+
+def in_step(run: Run, other: Run) -> set[str]:
+    """The prompts that came after the same request on both servers, so that caches compare."""
+    ours, theirs = (
+        {
+            (before and before.prompt, record.prompt)
+            for before, record in pairwise([None, *own.records])
+            if record
+        }
+        for own in (run, other)
+    )
+    return {prompt for _, prompt in ours & theirs}
 
 
 def on_one_clock(pairs: Sequence[Pair]) -> list[Pair]:

@@ -1,6 +1,6 @@
 """Whether speculation makes the server read again what the baseline had cached."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from itertools import pairwise
 
 from pytest_specdec.analysis.basis.sample import Pair, shared_length
@@ -11,13 +11,14 @@ _LEAST_LOSS = 8  # tokens; builds differ in whether a reply's last few are cache
 _ENOUGH_HITS = 3  # of the baseline's cache, to say that the other one is off
 
 
-def cache_lost(pairs: Sequence[Pair]) -> Iterator[Finding]:
-    """`pairs` are in the order in which they were sent."""
+def cache_lost(pairs: Sequence[Pair], stepped: Container[str] | None = None) -> Iterator[Finding]:
+    """`pairs` are in the order sent. With `stepped`, only those prompts' turns are judged."""
     hits = [pair for pair in pairs if _is_hit(pair)]
     if len(hits) >= _ENOUGH_HITS and not any(record.cache_n for record, _ in pairs):
         yield _finding("the prompt cache is off", hits)
         return
     turns = [(before, pair) for before, pair in pairwise(pairs) if _is_next_turn(before, pair)]
+    turns = [turn for turn in turns if stepped is None or turn[1][0].prompt in stepped]
     if lost := [pair for _, pair in turns if _is_lost(pair)]:
         cases = [Case(pair[0], _is_lost(pair), before[0].stop == "word") for before, pair in turns]
         yield _finding(

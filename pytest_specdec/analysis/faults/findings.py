@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pytest_specdec.analysis.basis.sample import Pair, lost_prompts, paired
+from pytest_specdec.analysis.basis.sample import Pair, in_step, lost_prompts, paired
 from pytest_specdec.analysis.faults.cache import cache_lost
 from pytest_specdec.analysis.faults.drafting import stops_being_accepted, stops_drafting
 from pytest_specdec.analysis.faults.splits import Case, Split, only, splits, telling
@@ -59,7 +59,7 @@ def findings_of(
     found = [*_errors(run, baseline, pairs), *_damage(run), *told, *run.findings]
     if entry and entry.drafter:
         probed = {finding.kind for finding in run.findings}
-        of_state = [*_lost_cache(run, pairs), *_stopped_drafter(run, pairs, entry)]
+        of_state = [*_lost_cache(run, baseline, pairs), *_stopped_drafter(run, pairs, entry)]
         found += [finding for finding in of_state if finding.kind not in probed]
     return list(dict.fromkeys([*found, *_crowding(run, baseline), *_other_traffic(run)]))
 
@@ -69,13 +69,14 @@ def which_fail(found: Sequence[Split]) -> str | None:
     return f"With speculation, requests fail{only(found).removeprefix(',')}." if found else None
 
 
-def _lost_cache(run: Run, pairs: Sequence[Pair]) -> Iterator[Finding]:
+def _lost_cache(run: Run, baseline: Run, pairs: Sequence[Pair]) -> Iterator[Finding]:
     """A restart empties the cache. So does a sleep, while the other server has its turn."""
     starts = Counter(launch.launch for launch in run.launches)
     idle_s = min((launch.sleeps_after_s or math.inf for launch in run.launches), default=math.inf)
     busy_s = max((base.wall_ms / 1000 for _, base in pairs), default=0)
     if idle_s > max(_PAUSE_S, _PAUSE_REQUESTS * busy_s):
-        yield from cache_lost([pair for pair in pairs if starts[pair[0].launch] == 1])
+        unbroken = [pair for pair in pairs if starts[pair[0].launch] == 1]
+        yield from cache_lost(unbroken, in_step(run, baseline))
 
 
 def _stopped_drafter(run: Run, pairs: Sequence[Pair], entry: Entry) -> Iterator[Finding]:

@@ -1,8 +1,7 @@
 """Each turn's time for its prompt. Both servers read the same, unless one loses its cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -25,8 +24,10 @@ class Prefill:
     noise: Noise  # of the log of their ratio
 
 
-def prefill_of(counts: Counts, pairs: Sequence[Pair], places: Sequence[int]) -> Prefill:
-    """`places` are the turns that `pairs` are of, in the order in which they ran."""
+def prefill_of(
+    counts: Counts, pairs: Sequence[Pair], places: Sequence[int], stepped: Container[str]
+) -> Prefill:
+    """`places` are the turns that `pairs` are of. Only in `stepped` ones do the caches compare."""
 
     def column(value: Callable[[Record], float]) -> Floats:
         """A row for the cell, and one for its baseline."""
@@ -41,7 +42,9 @@ def prefill_of(counts: Counts, pairs: Sequence[Pair], places: Sequence[int]) -> 
     token_ms = Curve(middle, ms[1], read[1], rises=True)
     ratio = Curve(middle[rows], after_ms, before_ms)
 
-    new_after, new_before = _tokens_read(counts, pairs, places)
+    new_after, new_before = _tokens_read(
+        counts, pairs, _could_be_cached(counts, pairs, places, stepped)
+    )
     after_depth, before_depth = counts.depth - new_after / 2, counts.depth - new_before / 2
     timed = PairedTimes(np.zeros(rows.sum()), np.arange(rows.sum()), before_ms, after_ms)
     return Prefill(
@@ -51,10 +54,9 @@ def prefill_of(counts: Counts, pairs: Sequence[Pair], places: Sequence[int]) -> 
     )
 
 
-def _tokens_read(counts: Counts, pairs: Sequence[Pair], places: Sequence[int]) -> list[Floats]:
+def _tokens_read(counts: Counts, pairs: Sequence[Pair], could: Floats) -> list[Floats]:
     """By the cell and by its baseline, in each turn."""
     kept = np.array([[record.cache_n for record in pair] for pair in pairs], float).T
-    could = _could_be_cached(counts, pairs, places)
     lost = np.where(could - kept >= _LEAST_LOSS, could - kept, 0)
     if not np.isnan(counts.read).any() and (lost[0] == lost[1]).all():
         return [np.maximum(1, counts.read)] * 2  # which has what both lose
@@ -65,24 +67,27 @@ def _tokens_read(counts: Counts, pairs: Sequence[Pair], places: Sequence[int]) -
     return [counts.new + share * cached for share in shares]
 
 
-def _could_be_cached(counts: Counts, pairs: Sequence[Pair], places: Sequence[int]) -> Floats:
-    """What the better of the two kept, but for a reply that only it had written."""
-    found = [float(max(record.cache_n for record in pairs[0]))]
-    cached = counts.depth - counts.new
-    for (earlier, first), (pair, last) in pairwise(zip(pairs, places, strict=True)):
-        best, record = max(own.cache_n for own in pair), pair[0]
-        is_same_walk = (earlier[0].conversation, earlier[0].launch) == (
+def _could_be_cached(
+    counts: Counts, pairs: Sequence[Pair], places: Sequence[int], stepped: Container[str]
+) -> Floats:
+    """For each pair, the tokens that a sound server would have had in its cache."""
+    cached, found = counts.depth - counts.new, list[float]()
+    for at, (record, base) in enumerate(pairs):
+        least, most = sorted((record.cache_n, base.cache_n))
+        earlier, earlier_base = pairs[at - 1]
+        turns_between = cached[places[at - 1] + 1 : places[at] + 1] if at else cached[:0]
+        is_same_walk = (earlier.conversation, earlier.launch) == (
             record.conversation,
             record.launch,
         )
-        if not (record.conversation and is_same_walk and first < last):
-            found.append(min(own.cache_n for own in pair) if record.conversation else best)
-            continue
-        prompt = min(counts.depth[first], cached[first + 1 : last + 1].min())
-        if best < _CLEAR_LOSS * prompt:
+        goes_on = record.conversation and is_same_walk and len(turns_between)
+        prompt = min(earlier.depth, turns_between.min()) if goes_on else 0
+        if most < _CLEAR_LOSS * prompt:  # both lost it
             found.append(prompt)
+        elif record.prompt not in stepped:
+            found.append(least)
+        elif record.conversation and earlier.text != earlier_base.text:
+            found.append(max(least, min(most, prompt)))  # one may have written the history's reply
         else:
-            found.append(
-                best if earlier[0].text == earlier[1].text else min(best, earlier[0].depth)
-            )
+            found.append(most)
     return np.array(found)

@@ -10,7 +10,14 @@ from numpy.typing import NDArray
 
 from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise
 from pytest_specdec.analysis.basis.paired_times import PairedTimes
-from pytest_specdec.analysis.basis.sample import Pair, on_one_clock, paired, possible, usable
+from pytest_specdec.analysis.basis.sample import (
+    Pair,
+    in_step,
+    on_one_clock,
+    paired,
+    possible,
+    usable,
+)
 from pytest_specdec.analysis.session.counts import Counts, counts_of
 from pytest_specdec.analysis.session.curves import bands
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND, ReplyTimes, TimedReplies
@@ -96,7 +103,7 @@ def session_saving(turns: Sequence[Turn], run: Run, other: Run) -> Saving | None
     return saving_of(
         counts,
         _timed_replies(usable(alone), place, is_counted),
-        prefill_of(counts, alone, [place[after.prompt] for after, _ in alone]),
+        prefill_of(counts, alone, [place[after.prompt] for after, _ in alone], in_step(run, other)),
         waves=wave_times(without_loops(usable(pairs))),
         uses_recording=is_counted,
         turns=len(own),
