@@ -3,7 +3,7 @@
 An engine has one by having its methods. Without it, the answer says what couldn't be known.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar, cast, runtime_checkable
@@ -14,6 +14,7 @@ from pytest_specdec.cache import Download
 from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.records import Finding, Launch, Reply, RunConfig
+from pytest_specdec.records.logs import Crash, LoggedRequest, Silence
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Source
 
@@ -231,6 +232,14 @@ class ReadsSetups(Protocol):
 
     def model_in_file(self, key: str, path: Path, name: str | None) -> str:
         """The model of that name, or the only one. `key` is the target's that names the file."""
+
+
+@runtime_checkable
+class ReadsLogs(Protocol):
+    """That unlocks `log`. `prompts.files.RecognisesLogs` goes with it."""
+
+    def read_log(self, lines: Iterable[str]) -> Iterator[LoggedRequest | Crash | Silence]:
+        """Each request as soon as it has ended, so that a log can be followed live."""
 
 
 @runtime_checkable

@@ -2,7 +2,18 @@
 
 import click
 
-from pytest_specdec.cli import bisect, check, doctor, gate, project, prompts, record, tune, versus
+from pytest_specdec.cli import (
+    bisect,
+    check,
+    doctor,
+    gate,
+    log,
+    project,
+    prompts,
+    record,
+    tune,
+    versus,
+)
 from pytest_specdec.cli.common import Commands, verbose_option
 
 
@@ -15,6 +26,7 @@ def main() -> None:
 
 for command in (
     check.check,
+    log.log,
     record.record,
     project.init,
     project.report,

@@ -1,9 +1,12 @@
 """Which models of a preset or of llama-swap's file a gate can compare."""
 
+from functools import partial
+
 from pytest_specdec.errors import SuiteError, WhichModelError
 from pytest_specdec.jobs.baselines import holds_results
 from pytest_specdec.jobs.job import engine_for, planner_for, scratch_job
 from pytest_specdec.jobs.options import Options
+from pytest_specdec.plan.planner import Planner
 from pytest_specdec.suite import Suite, cells_of, parse_suite
 
 _NO_MODEL = "*"  # asking for it gets a refusal that lists the file's models
@@ -14,15 +17,23 @@ def models_to_gate(file: dict[str, str], options: Options) -> tuple[list[str], d
 
     `file` is a target's `preset` or `llama_swap`. The latter may start other programs too.
     """
-    refusals = {name: _refusal(file, name, options) for name in _models_in(file, options)}
+    is_stored = holds_results(options.root / str(options.against))
+    builds = [options.server] if is_stored else [options.against, options.server]
+    with scratch_job(_suite_of(file, _NO_MODEL, options), options) as job:
+        planners = [planner_for(job, engine_for(job, build)) for build in builds]
+        refusal_of = partial(_refusal, planners, file, options)
+        names, refusals = _models_in(file, refusal_of(_NO_MODEL)), {}
+        for number, name in enumerate(names, 1):
+            job.screen.status(f"specdec: checking model {number} of {len(names)}")
+            refusals[name] = refusal_of(name)
+        job.screen.status("")
     models = [name for name, refusal in refusals.items() if refusal is None]
     if not models:
         raise next(filter(None, refusals.values()))
     return models, {name: str(refusal) for name, refusal in refusals.items() if refusal}
 
 
-def _models_in(file: dict[str, str], options: Options) -> list[str]:
-    refusal = _refusal(file, _NO_MODEL, options)
+def _models_in(file: dict[str, str], refusal: SuiteError | None) -> list[str]:
     if isinstance(refusal, WhichModelError) and refusal.models:
         return refusal.models
     if isinstance(refusal, WhichModelError) or refusal is None:
@@ -30,16 +41,15 @@ def _models_in(file: dict[str, str], options: Options) -> list[str]:
     raise refusal
 
 
-def _refusal(file: dict[str, str], model: str, options: Options) -> SuiteError | None:
-    suite = _suite_of(file, model, options)
-    is_stored = holds_results(options.root / str(options.against))
-    with scratch_job(suite, options) as job:
-        try:
-            for build in [options.server] if is_stored else [options.against, options.server]:
-                planner = planner_for(job, engine_for(job, build))
-                planner.why_not(cells_of(suite, "regression")[0])
-        except SuiteError as error:
-            return error
+def _refusal(
+    planners: list[Planner], file: dict[str, str], options: Options, model: str
+) -> SuiteError | None:
+    baseline = cells_of(_suite_of(file, model, options), "regression")[0]
+    try:
+        for planner in planners:
+            planner.why_not(baseline)
+    except SuiteError as error:
+        return error
     return None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Protocol, TextIO, runtime_checkable
 
 from pytest_specdec.errors import PromptError
 from pytest_specdec.prompts.anthropic import has_stamp
@@ -14,6 +14,7 @@ from pytest_specdec.prompts.conversations import threaded
 from pytest_specdec.prompts.json_rows import BrokenJsonError, TornRowError, json_rows
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.prompts.rows import COLUMNS, TEXT_KEYS, column_name, prompt_of
+from pytest_specdec.registry import DEFAULT_ENGINE, engine_module
 
 MAX_FILE_BYTES = 512 * 2**20
 PLACEHOLDER = "FULL BENCHMARK DATA SHOULD BE FETCHED FROM THE SOURCE"
@@ -24,6 +25,13 @@ _FORMS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
 # How the recorder starts a line, or any object with a prompt in it.
 _JSON_ROW = re.compile(rf'\s*\{{("model": "|\s*(".*)?"({"|".join(TEXT_KEYS)})"\s*:)')
 _Rows = Iterator[tuple[str, Any]]  # where in the file, and what stands there
+
+
+@runtime_checkable
+class RecognisesLogs(Protocol):
+    """An ability of an engine's module, so that its server's log is never sent as prompts."""
+
+    def is_log(self, head: str) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -97,6 +105,11 @@ def _rows(path: Path) -> _Rows:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise PromptError(f"{path} is over the limit of 512 MiB. Take a sample of it.")
     form = form_of(path)
+    if form in ("text", "json") and _is_server_log(path):
+        raise PromptError(
+            f"{path} is a server's log, which holds no prompts. Read it with `specdec log`, "
+            "or get prompts with `specdec record`."
+        )
     with _open(path) as file:
         if form == "parquet":
             yield from _parquet_rows(path)
@@ -106,6 +119,12 @@ def _rows(path: Path) -> _Rows:
             yield from json_rows(file)
         else:
             yield from ((f"line {number}", line.strip()) for number, line in enumerate(file, 1))
+
+
+def _is_server_log(path: Path) -> bool:
+    engine = engine_module(DEFAULT_ENGINE)
+    with _open(path) as file:
+        return isinstance(engine, RecognisesLogs) and engine.is_log(file.read(_HEAD_CHARS))
 
 
 def _csv_rows(path: Path, file: TextIO) -> _Rows:

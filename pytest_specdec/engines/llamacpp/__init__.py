@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from pytest_specdec.engines.llamacpp.arguments import meaning_of
 from pytest_specdec.engines.llamacpp.known import KNOWN
+from pytest_specdec.engines.llamacpp.logged_requests import is_log, read_log
 from pytest_specdec.engines.llamacpp.repeat import (
     greedy_request,
     how_to_repeat,
@@ -29,10 +30,12 @@ __all__ = [
     "builds_between",
     "greedy_request",
     "how_to_repeat",
+    "is_log",
     "kind_of_model",
     "meaning_of",
     "model_in_file",
     "open_engine",
+    "read_log",
     "recognises",
     "script_of",
     "without_pins",

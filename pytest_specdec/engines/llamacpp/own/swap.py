@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -33,28 +33,39 @@ _DEEPEST = 20
 _VALUE = r"""(?:[ \t]+("[^"]*"|'[^']*'|[^\s\\-]\S*))?"""
 
 
+@dataclass
+class _File:
+    models: dict[str, dict[str, Any]]
+    macros: dict[str, Any]
+    known: dict[str, str] | None = None  # each name and alias, with its model
+
+
 class Swap:
     def __init__(self, path: Path, name: str | None) -> None:
         self._path = path
         try:
-            whole = _loaded(path)
-            models = {str(key): dict(entry) for key, entry in whole["models"].items()}
-            self._shared_macros = dict(whole.get("macros") or {})
-            known = {key: key for key in models}
-            for key, entry in models.items():
-                self._enter(key, entry)
-                known |= dict.fromkeys(self._aliases(), key)
-            chosen = chosen_name(name, known, path)
-            self._enter(chosen, models[chosen])
+            file = _read(path, text_of(path), frozenset(os.environ.items()))
+            self._shared_macros = file.macros
+            known = file.known or self._names_in(file)
+            chosen = known[name] if name in known else chosen_name(name, known, path)
+            self._enter(chosen, file.models[chosen])
             # Its filters depend on the name that it is asked by.
-            alike = [own for own in known if own.lower() == str(name).lower()]
-            self._asked = str(name) if name in known else next(iter(alike), chosen)
+            alike = (own for own in known if own.lower() == str(name).lower())
+            self._asked = str(name) if name in known else next(alike, chosen)
             self._cmd = _without_comments(self._entry["cmd"]).rstrip()
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise SuiteError(
                 f"{path} isn't a llama-swap file: it needs `models`, each with a `cmd` of text. "
                 "A compose file is given as a command: -- docker compose -f FILE up."
             ) from error
+
+    def _names_in(self, file: _File) -> dict[str, str]:
+        known = {key: key for key in file.models}
+        for key, entry in file.models.items():
+            self._enter(key, entry)
+            known |= dict.fromkeys(self._aliases(), key)
+        file.known = known
+        return known
 
     def _enter(self, name: str, entry: dict[str, Any]) -> None:
         """Macros are read as that model has them."""
@@ -179,7 +190,15 @@ class Swap:
         return lines
 
 
-def _loaded(path: Path) -> Any:
+@lru_cache(maxsize=4)
+def _read(path: Path, text: str, variables: frozenset[tuple[str, str]]) -> _File:
+    """Once for all its models, until its text changes, or the variables that an alias may use."""
+    whole = _loaded(path, text)
+    models = {str(key): dict(entry) for key, entry in whole["models"].items()}
+    return _File(models, dict(whole.get("macros") or {}))
+
+
+def _loaded(path: Path, text: str) -> Any:
     @cache
     def size(node: yaml.Node | None) -> int:
         """In characters, with each alias written out."""
@@ -189,7 +208,6 @@ def _loaded(path: Path) -> Any:
             return 1 + sum(map(size, node.value))
         return 1 + len(node.value) if node else 0
 
-    text = text_of(path)
     try:
         if size(yaml.compose(text, yaml.SafeLoader)) > 4 * MAX_FILE_BYTES:
             raise SuiteError(f"{path}: its aliases expand to over the limit of 4 MiB. Nest fewer.")

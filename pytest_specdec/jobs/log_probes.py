@@ -1,0 +1,94 @@
+"""Time the user's command with and without speculation, at the depths that a log has."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_specdec.analysis.basis.sample import Pair, on_one_clock, usable
+from pytest_specdec.deadline import seconds_left, within
+from pytest_specdec.errors import SpecdecError
+from pytest_specdec.jobs.job import scratch_job
+from pytest_specdec.jobs.options import Options
+from pytest_specdec.jobs.session import Session
+from pytest_specdec.measure.group import Group
+from pytest_specdec.measure.loop import Work, measure
+from pytest_specdec.measure.stop_rules.session import _can_share_a_core
+from pytest_specdec.measure.timings import Block, WayOfTiming, on_one_core, side_by_side
+from pytest_specdec.prompts.prompt import Prompt
+from pytest_specdec.prompts.traffic import filler
+from pytest_specdec.suite import cells_of, parse_suite
+
+_PROBES, _REPLY_TOKENS, _SHALLOW = 8, 128, 512
+# One that any drafter guesses and one that none does, to tell a round's cost from a draft's.
+_TASKS = (f"Repeat this code exactly, twice:\n{filler(250)}", "Write a long story about the sea.")
+
+
+def probed(command: list[str], depths: Sequence[int], budget: float) -> list[Pair]:
+    """Until the budget ends, or Ctrl-C."""
+    target = {"name": "server", "command": command}
+    suite = parse_suite({"name": "log", "target": target}, Path.cwd(), "check")
+    baseline, cell = cells = cells_of(suite, "final")
+    levels = _levels(min(depths), max(depths))
+    prompts = [probe for level in levels for probe in level]
+    with within(budget), scratch_job(suite, Options(budget=budget)) as job:
+        session = Session(job, cells)
+        planner = session.planner
+        session.prepare(announce=False)
+        if reason := planner.why_absent(cell):
+            raise SpecdecError(f"Give the command that wrote the log, since {reason}.")
+        job.screen.say("specdec: starting your server, with and without speculation")
+        plain = planner.arm(baseline, prompts)
+        own = planner.arm(cell, prompts, reference=plain)
+        group = session.rig.group([plain, own], prompts)
+        session.rig.progress.remaining = 2 * len(prompts)
+        with (
+            suppress(KeyboardInterrupt),
+            session.rig.reserved(own.device, cell.setup, planner.session),
+        ):
+            measure(group, _until_probed(group, levels))
+    if not (pairs := usable(on_one_clock(own.pairs()))):
+        why = own.failure or next((f.message for f in own.run.failures), "no probe was answered")
+        raise SpecdecError(f"Your server can't be measured: {why}")
+    return pairs
+
+
+def _levels(shallowest: int, deepest: int) -> list[list[Prompt]]:
+    """Each is twice as deep as the last, whose padding the server has cached."""
+    halvings = int(math.log2(max(1, deepest / max(_SHALLOW, shallowest))))
+    each = max(len(_TASKS), _PROBES // (halvings + 1))
+    return [
+        [_probe(deepest >> halving, number) for number in range(each)]
+        for halving in range(halvings, -1, -1)
+    ]
+
+
+def _probe(depth: int, number: int) -> Prompt:
+    return Prompt(
+        id=f"probe-{depth}-{number}",
+        messages=(("user", f"Task {depth + number}. {_TASKS[number % len(_TASKS)]}"),),
+        extra="depth",
+        padded_to=depth,
+        limit=_REPLY_TOKENS,
+    )
+
+
+def _until_probed(group: Group, levels: list[list[Prompt]]) -> Iterator[Work]:
+    def blocks(left: Callable[[], float]) -> Iterator[Block]:
+        for level in levels:
+            began = time.monotonic()
+            yield from ([probe] for probe in level if left() > 0)
+            if time.monotonic() - began > left():  # the next would take longer still
+                return
+
+    def launch(timing: WayOfTiming) -> Work:
+        work = Work.for_all(group.cells, [], seconds_left(), timing)
+        return replace(work, choose=blocks, forks=False)
+
+    if _can_share_a_core(group):
+        yield launch(on_one_core)
+        if not group.why_not_on_one_core:
+            return
+    yield launch(side_by_side)
