@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 # Exit statuses. The first two are pytest's, and the last is as shells have it.
-CRASH, NOTHING_MEASURED, UNDECIDED, INTERRUPTED = 3, 4, 5, 130
+CRASH, NOTHING_MEASURED, UNDECIDED_STATUS, INTERRUPTED = 3, 4, 5, 130
 
 
 class SpecdecError(Exception):

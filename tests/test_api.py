@@ -10,7 +10,7 @@ from statsmodels.stats.multitest import multipletests
 import pytest_specdec
 from pytest_specdec.analysis.basis.intervals import holm
 from pytest_specdec.records import Hardware, RunKey
-from tests.support.lab import CELL, DRAFTER, NGRAM, ROOT, SOLO, flat
+from tests.support.lab import CELL, DRAFTER, NGRAM, ROOT, flat
 
 
 def test_run_gives_current_rows_only_each_beside_its_baseline(lab):
@@ -104,19 +104,3 @@ def test_a_run_key_is_pinned_and_a_field_at_its_default_leaves_it_alone():
 def test_our_quick_holm_agrees_with_statsmodels():
     for p_values in np.random.default_rng(0).random((10, 6)) ** 4:
         assert holm(list(p_values), 0.05) == list(multipletests(p_values, method="holm")[0])
-
-
-def test_the_first_releases_import_paths_still_work(lab):
-    from pytest_specdec.jobs.standalone import open_workbench
-    from pytest_specdec.server.locate import find_build
-
-    from pytest_specdec.jobs.options import Options
-    from pytest_specdec.jobs.session import Session
-    from pytest_specdec.suite import cells_of, load_suite
-
-    suite = load_suite("specdec.toml")
-    with open_workbench(suite, Options()) as bench:
-        session = Session(bench, cells := cells_of(suite, "final"))
-        session.prepare()
-        assert [session.result(cell).id for cell in cells] == [SOLO, CELL]
-    assert find_build("build", lab.folder).help.spec_types

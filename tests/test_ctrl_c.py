@@ -51,11 +51,11 @@ def test_a_gate_that_measured_nothing_blames_no_build(lab, press_when):
     assert verdicts(lab) == {SOLO: "inconclusive", CELL: "inconclusive"}
 
 
-def test_tune_prints_the_race_so_far(lab, press_when):
+def test_tune_prints_the_search_so_far(lab, press_when):
     press_when(lambda launches: launches == 2)
     status, output = lab.specdec("tune", "--k", "2,3", "--p-min", "0", "--out", lab.out)
     assert status == 130
-    assert CELL in output.partition("The race so far")[2]
+    assert CELL in output.partition("The search so far")[2]
     assert "No winner was confirmed" in output
 
 

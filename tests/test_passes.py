@@ -129,12 +129,3 @@ def test_tune_turns_speculation_off_when_every_setting_has_a_fault(lab):
     advised = lab.read("tune.json")
     assert advised["outcome"] == "change"
     assert advised["targets"][0]["drafter"] is None
-
-
-def test_a_hang_ends_near_the_budget(lab, monkeypatch):
-    monkeypatch.setattr("pytest_specdec.engines.llamacpp.client._LATE_S", 0.5)
-    lab.build(token_ms=1.0, round_ms=1.5, prefill_ms=0.01)
-    lab.faults(cell={"on": "<2>", "do": "hang", "chat": True})
-    status, output = lab.check("--budget", "3s", "--", *DRAFTING)
-    assert status == 1
-    assert "The server hung on p2" in output

@@ -1,5 +1,6 @@
 """What a sound server's samplers may do is no fault."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -43,5 +44,5 @@ def test_what_a_thinking_budget_forces_is_excused(message, worst):
             budget_message=message,
         )
 
-    audit = Auditor(baseline, [], record([1, 0, 2, 3, 4, 0]), record([0] * 6)).audit(resync=True)
+    audit = Auditor(baseline, [], record([1, 0, 2, 3, 4, 0]), record([0] * 6)).audit(math.inf)
     assert max(divergence.margin for divergence in audit.divergences) == worst

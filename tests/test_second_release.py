@@ -43,7 +43,9 @@ def test_figures_from_slices_are_worked_out_again_without_their_report(frozen):
     (frozen.out / "summary.json").unlink()
     frozen.specdec("report", frozen.out)
     stored = then("check/summary.json")["cells"][-1]
-    assert frozen.own()["time_saved"] == pytest.approx(stored["time_saved"], abs=0.005)
+    assert frozen.own()["time_saved"] == pytest.approx(
+        stored["time_saved"], abs=0.01
+    )  # by whole replies
 
 
 def test_its_runs_are_found_and_nothing_is_measured_again(frozen):

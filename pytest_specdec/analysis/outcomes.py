@@ -6,7 +6,7 @@ from enum import StrEnum
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.gate_rule import PASSES, GateCell
 from pytest_specdec.campaigns import VERSUS
-from pytest_specdec.errors import NOTHING_MEASURED, UNDECIDED
+from pytest_specdec.errors import NOTHING_MEASURED, UNDECIDED_STATUS
 
 
 class Outcome(StrEnum):
@@ -16,6 +16,7 @@ class Outcome(StrEnum):
     LOSSY = "lossy"
     FAULT = "fault"  # any other finding that fails a cell
     REGRESSED = "regressed"
+    INCOMPLETE = "incomplete"  # stored records are missing
     NOT_MEASURED = "not-measured"
     UNTESTED = "untested"  # a gate in which nothing was drafted
     UNDECIDED = "undecided"  # a gate that can neither ship nor hold
@@ -28,14 +29,18 @@ class Outcome(StrEnum):
 
     @property
     def is_failure(self) -> bool:
-        return self.rank <= Outcome.REGRESSED.rank
+        return self.rank <= Outcome.INCOMPLETE.rank
 
-    def exit_status(self, strict: bool = True) -> int:
+    @property
+    def is_undecided(self) -> bool:
+        return self in (Outcome.UNTESTED, Outcome.UNDECIDED)
+
+    def exit_status(self, if_undecided: int = UNDECIDED_STATUS) -> int:
         if self.is_failure:
             return 1
         if self is Outcome.NOT_MEASURED:
             return NOTHING_MEASURED
-        return UNDECIDED if strict and self in (Outcome.UNTESTED, Outcome.UNDECIDED) else 0
+        return if_undecided if self.is_undecided else 0
 
 
 def worst(outcomes: Iterable[Outcome]) -> Outcome:
@@ -46,7 +51,7 @@ def outcome_of(cell: CellResult, baseline: CellResult | None = None) -> Outcome:
     """Of a cell outside a gate. With `baseline`, a cell isn't blamed for that one's failure."""
     is_orphan = baseline is not None and baseline.is_to_blame(cell)
     if cell.is_incomplete:
-        return Outcome.FAULT
+        return Outcome.INCOMPLETE
     if cell.status == "failed" and (cell.is_baseline or is_orphan):
         return Outcome.NOT_MEASURED
     if cell.status == "failed" and cell.entry.campaign == VERSUS:
@@ -80,7 +85,7 @@ def gate_outcome(cell: GateCell) -> Outcome:
         by_cause = {"broken": Outcome.BROKEN, "output": Outcome.LOSSY}
         return by_cause.get(str(cell.cause), Outcome.REGRESSED)
     if cell.verdict == "incomplete":
-        return Outcome.FAULT
+        return Outcome.INCOMPLETE
     if cell.verdict in PASSES:
         return Outcome.ANSWERED
     by_doubt = {"not-run": Outcome.NOT_MEASURED, "no-drafts": Outcome.UNTESTED}

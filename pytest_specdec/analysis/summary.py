@@ -34,7 +34,7 @@ class GateResult:
         """Of equals, the largest loss first."""
 
         def loss(cell: GateCell) -> float:
-            return min(cell.change or 0, 1 / (1 + (cell.ttft_change or 0)) - 1)
+            return min(cell.change or 0, cell.prefill_change)
 
         return sorted(self.cells, key=lambda cell: (gate_outcome(cell).rank, loss(cell)))
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pytest_specdec.cli import common, sources
-from pytest_specdec.errors import UNDECIDED, BuildError, UnreachableError
+from pytest_specdec.errors import UNDECIDED_STATUS, BuildError, UnreachableError
 from pytest_specdec.shell import command_line, folder_name, inert, slug
 from pytest_specdec.suite import Suite, parse_suite
 from pytest_specdec.suite.cells import with_baselines
@@ -110,12 +110,11 @@ def gate(
         summary, text = conclude_run(settings, options)
     click.echo(text)
     assert summary
-    status = summary.outcome.exit_status(strict=bisect_run or not no_strict)
-    if bisect_run and status:
-        ran = any(cell.status == "ok" for cell in summary.cells)
-        # To git, a build that can't be judged is skipped, and not bad.
-        raise SystemExit(1 if summary.outcome.is_failure and ran else SKIP)
-    raise SystemExit(1 if strict and status == UNDECIDED else status)
+    if_undecided = 1 if strict else 0 if no_strict and not bisect_run else UNDECIDED_STATUS
+    status = summary.outcome.exit_status(if_undecided)
+    # To git, a build that can't be judged is skipped, and not bad.
+    is_judged = summary.outcome.is_failure and any(cell.status == "ok" for cell in summary.cells)
+    raise SystemExit(SKIP if bisect_run and status and not is_judged else status)
 
 
 def _own_suite(target: dict[str, Any], tables: dict[str, Any], options: "Options") -> Suite:

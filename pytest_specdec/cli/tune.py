@@ -82,7 +82,8 @@ def tune(
         with_grid,
         with_own_drafters,
     )
-    from pytest_specdec.report.pages.terminal import labelled, report_line
+    from pytest_specdec.report.pages.screen import labelled
+    from pytest_specdec.report.pages.terminal import report_line
     from pytest_specdec.report.words.warnings import warnings_for
     from pytest_specdec.store import FORMAT
     from pytest_specdec.suite import cells_of, parse_suite
@@ -201,7 +202,7 @@ def _document(tuning: Tuning) -> dict[str, Any]:
 def _text(tuning: Tuning) -> str:
     from pytest_specdec.report.answers.by_users import schedule_opening
     from pytest_specdec.report.answers.tune import tune_opening
-    from pytest_specdec.report.pages.terminal import opening_text
+    from pytest_specdec.report.pages.screen import opening_text
 
     opening = tune_opening(tuning.decision, common.asked())
     ran = sum(bool(standing.prompts) for standing in tuning.standings)

@@ -58,9 +58,6 @@ def scratch_job(suite: Suite, options: Options) -> Iterator[Job]:
         yield job
 
 
-open_workbench, scratch_workbench = open_job, scratch_job  # released under these names
-
-
 def engine_for(job: Job, server: str | None) -> Engine:
     suite, options = job.suite, job.options
     place = Place(

@@ -15,7 +15,7 @@ from pytest_specdec.jobs.options import Options
 from pytest_specdec.jobs.session import Session
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import Work, measure
-from pytest_specdec.measure.stop_rules.session import _can_share_a_core
+from pytest_specdec.measure.stop_rules.session import can_share_a_core
 from pytest_specdec.measure.timings import Block, WayOfTiming, on_one_core, side_by_side
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.prompts.traffic import filler
@@ -87,7 +87,7 @@ def _until_probed(group: Group, levels: list[list[Prompt]]) -> Iterator[Work]:
         work = Work.for_all(group.cells, [], seconds_left(), timing)
         return replace(work, choose=blocks, forks=False)
 
-    if _can_share_a_core(group):
+    if can_share_a_core(group):
         yield launch(on_one_core)
         if not group.why_not_on_one_core:
             return

@@ -51,8 +51,10 @@ class Session:
         runnable = [(p, c) for p in self._planners() for c in wanted if not p.why_not(c)]
         if runnable:
             self._look_ahead(list(dict.fromkeys(cell for _, cell in runnable)), announce)
-        for planner, cell in runnable:
+        for done, (planner, cell) in enumerate(runnable, 1):
+            self._job.screen.status(f"specdec: preparing cell {done} of {len(runnable)}")
             planner.why_absent(cell)  # fetched and hashed now, never beside a timing
+        self._job.screen.status("")
         self._gated = [cell for cell in self._gated if not self._is_on_neither_side(cell)]
         precision = self._job.options.precision
         self.rig.progress.may_stop_early = bool(precision)

@@ -56,7 +56,8 @@ class Supervisor:
                 raise
             except (RequestError, ServerError) as error:
                 lost = self.recover(arm, server, error, prompt)
-                errors += [] if lost else [error]
+                if not lost:
+                    errors.append(error)
                 if (lost and self._gives_up(arm, lost)) or len(errors) > RETRIES:
                     raise RequestError(lost.message if lost else str(error)) from error
             else:

@@ -4,7 +4,9 @@ import math
 import mmap
 import re
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,19 @@ def part_names(name: str) -> list[str]:
 
 def read_header(path: Path) -> Header:
     """Raises ModelError unless the file is a GGUF with all of its tensor data."""
+    with suppress(OSError):
+        facts = path.stat()
+        return _remembered(path.absolute(), facts.st_size, facts.st_mtime_ns)
+    return _parsed(path)
+
+
+@lru_cache(maxsize=64)
+def _remembered(path: Path, size: int, modified: int) -> Header:
+    """A file of many models names the same few GGUFs, and a vocabulary is slow to read."""
+    return _parsed(path)
+
+
+def _parsed(path: Path) -> Header:
     try:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":

@@ -67,7 +67,7 @@ class GateVerdict(GateCell):
 
     def assert_no_regression(self) -> None:
         outcome = gate_outcome(self)
-        if outcome.exit_status(self.strict):
+        if outcome.exit_status(if_undecided=int(self.strict)):
             fail(gate_sentence(self))
         if outcome is not Outcome.ANSWERED:
             pytest.xfail(inert(gate_sentence(self)))

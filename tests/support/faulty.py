@@ -69,6 +69,7 @@ class Fault:
     cached: object = same  # tokens
     leaks_mib: int = 0
     aborts: bool = False
+    hangs: bool = False
 
 
 FAULTS = {
@@ -131,6 +132,7 @@ FAULTS = {
     "a leak in each sleep": Fault(
         "state", when=lambda now: now.after_sleep, leaks_mib=4, named="MiB with each sleep"
     ),
+    "hangs on waking": Fault("state", when=lambda now: now.after_sleep, hangs=True, named="hung"),
     "images abort it": Fault(
         "state",
         when=lambda now: now.image,
@@ -296,6 +298,7 @@ class Model(standin.Model):
             self.fault = self.given_fault if self.given_fault.when(now) else FAULTS["none"]
             if self.fault.aborts:
                 os._exit(134)
+            time.sleep(3600 * self.fault.hangs)
             self.leaked.append(b"x" * (self.fault.leaks_mib << 20))
             return self.reply(request, now.slot)
 

@@ -32,6 +32,8 @@ class Noise:
 
     def __add__(self, other: "Noise") -> "Noise":
         """Welch and Satterthwaite's rule."""
+        if not self.variance:
+            return other
         total = self.variance + other.variance
         spread = self.variance**2 / self.df + other.variance**2 / other.df
         return Noise(total, total**2 / spread if 0 < spread < math.inf else self.df)

@@ -15,8 +15,9 @@ from pytest_specdec.analysis.basis.intervals import Floats, Noise
 
 MIN_LAUNCHES = 3  # to estimate the variance between them
 
-# A single launch doesn't show its own luck. Now and then, one is a fifth slower than the rest.
-ONE_LAUNCH = Noise(0.1**2)
+# A server's speed shifts each time that it starts, which a single launch can't show.
+LAUNCH_SHIFT = Noise(0.02**2)  # as it usually is
+WORST_LAUNCH_SHIFT = Noise(0.1**2)  # now and then, a launch is a fifth slower than the rest
 
 Row = tuple[int, int, float, float]  # launch, turn, time before, time after
 
@@ -76,7 +77,7 @@ class PairedTimes:
         ratio = self.over_turns()
         if not math.isfinite(ratio.noise.variance):
             return ratio
-        at_worst = ratio.noise + ONE_LAUNCH.times(self.launches**-0.5)
+        at_worst = ratio.noise + WORST_LAUNCH_SHIFT.times(self.launches**-0.5)
         if self.launches == 1:
             return replace(ratio, noise=at_worst)
         between = Noise.of_sum(self._influence, self.launch)

@@ -214,8 +214,10 @@ def audited(
         if (record := wanted.get((audit.block, audit.prompt)))
     }
     verdict = lossless.judge(list(audits.values()), reference.calibrations, len(wanted), run.forks)
-    worst = (a for a in audits.values() for c in verdict.cases[:1] if c.divergence in a.divergences)
-    return verdict, next((audit.prefix for audit in worst), [])
+    if not verdict.cases:
+        return verdict, []
+    worst = verdict.cases[0].divergence
+    return verdict, next(audit.prefix for audit in audits.values() if worst in audit.divergences)
 
 
 def _status(entry: Entry, run: Run, baseline: Run, pairs: list[Pair], load: LoadRun) -> Status:
@@ -258,6 +260,7 @@ def _failure(cell: Status, run: Run, baseline: Run, sample: Sample, pairs: int) 
     if drafts and (run is not baseline or cell.is_baseline) and cell.entry.campaign != VERSUS:
         return BASELINE_DRAFTS
     lost = sum(count for cause, count in cell.excluded.items() if cause != "sentinel")
+    lost -= len({own.prompt for own in run.failures if own.cause == "hang" and own.prompt})
     if lost_too_many(lost, lost + max(pairs, len(sample))):
         last = next(own for own in reversed(run.failures) if own.prompt and not own.is_incident)
         remedy = " Raise `ctx`." if last.cause == "over_context" else ""

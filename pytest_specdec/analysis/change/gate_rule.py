@@ -6,7 +6,7 @@ from typing import Literal
 
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
 from pytest_specdec.analysis.basis.intervals import Interval, holm
-from pytest_specdec.analysis.basis.paired_times import ONE_LAUNCH, LogRatio
+from pytest_specdec.analysis.basis.paired_times import WORST_LAUNCH_SHIFT, LogRatio
 from pytest_specdec.analysis.cell.scope import Scope
 from pytest_specdec.analysis.change.changes import Changes, Look
 from pytest_specdec.analysis.change.threads import Threads
@@ -86,7 +86,12 @@ class GateCell:
 
     @property
     def lossy_on_both(self) -> bool:
-        return self.output == "lossy" and self.cause != "output"
+        return self.output == "lossy" and self.cause != "output" and not self.doubt
+
+    @property
+    def prefill_change(self) -> float:
+        """In its speed, so that below 0 is worse."""
+        return 1 / (1 + (self.ttft_change or 0)) - 1
 
 
 def judge_group(
@@ -150,7 +155,7 @@ def _wholly_lost(look: Look, tolerance: float) -> set[str]:
     """
     ratios = {test: getattr(look, test) for test in _LEVELS}
     if look.threads:  # the luck of a launch can be a fifth
-        ratios["threads"] = look.threads.speed + LogRatio(0, ONE_LAUNCH)
+        ratios["threads"] = look.threads.speed + LogRatio(0, WORST_LAUNCH_SHIFT)
     return {
         test
         for test, ratio in ratios.items()

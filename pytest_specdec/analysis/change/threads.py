@@ -15,7 +15,7 @@ import numpy as np
 from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.analysis.basis.paired_times import LogRatio
 from pytest_specdec.analysis.basis.sample import Pair
-from pytest_specdec.analysis.session.saving import LAUNCH_LUCK
+from pytest_specdec.analysis.session.saving import LAUNCH_SHIFT
 
 _LEAST_ROUNDS = 8
 _Z = 1.96
@@ -66,5 +66,5 @@ def _median(gains: list[float], launches: int) -> LogRatio:
     ordered = np.sort(gains)
     outer = max(1, round((count + 1) / 2 - _Z * math.sqrt(count) / 2))
     se = float(ordered[-outer] - ordered[outer - 1]) / (2 * _Z)
-    noise = Noise(se**2, count - 1) + LAUNCH_LUCK.times(launches**-0.5)
+    noise = Noise(se**2, count - 1) + LAUNCH_SHIFT.times(launches**-0.5)
     return LogRatio(float(np.median(ordered)), noise)

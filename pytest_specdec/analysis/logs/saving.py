@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from pytest_specdec.analysis.basis.intervals import Floats, Noise
-from pytest_specdec.analysis.basis.paired_times import ONE_LAUNCH
+from pytest_specdec.analysis.basis.paired_times import WORST_LAUNCH_SHIFT
 from pytest_specdec.analysis.basis.sample import Pair
 from pytest_specdec.analysis.logs.tally import has_speed
 from pytest_specdec.analysis.session.counts import Counts
 from pytest_specdec.analysis.session.curves import Curve, bands, nearest_band
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND, TimedReplies
 from pytest_specdec.analysis.session.prefill import Prefill, prefill_of
-from pytest_specdec.analysis.session.saving import LAUNCH_LUCK, AtDepth, Saving, saving_of
+from pytest_specdec.analysis.session.saving import LAUNCH_SHIFT, AtDepth, Saving, saving_of
 from pytest_specdec.records import Record
 
 _SHALLOW = 512  # tokens, below which depth makes no difference
@@ -42,7 +42,7 @@ class _Cost:
         df = len(band) - band.max() - 1
         misses = np.square(seen_ms / (seen_work * curve.at(seen_depth)) - 1)
         variance = float(np.average(misses, weights=seen_work)) * len(band)
-        self._spread = Noise(variance / df, df) if df else ONE_LAUNCH
+        self._spread = Noise(variance / df, df) if df else WORST_LAUNCH_SHIFT
         self._nearest = nearest_band(depth, seen_depth)
         self._band, self._shares = band, seen_work / np.bincount(band, seen_work)[band]
 
@@ -96,7 +96,7 @@ def against_probes(records: Sequence[Record], pairs: Sequence[Pair]) -> Saving |
         return None
     recorded_ms = sum(record.predicted_ms for record in records)
     slowdown = 1000 * counts.written[:logged].sum() / first.tok_per_s / recorded_ms
-    if abs(math.log(slowdown)) > LAUNCH_LUCK.half_width():
+    if abs(math.log(slowdown)) > LAUNCH_SHIFT.half_width():
         return by_counts(slowdown)
     return _by_times(records, baseline, Prefill(before[:logged], after[:logged], probed.noise), [])
 

@@ -94,17 +94,23 @@ def _depths(turns: Sequence[Turn], ran: Mapping[str, Record]) -> tuple[Floats, f
 
 def _reply_lengths(turns: Sequence[Turn], ran: Mapping[str, Record]) -> tuple[Floats, bool]:
     """As recorded, or as the next turn's history shows, or as it ran, or else like the others."""
-    shown, known, is_floor = _shown_lengths(turns, ran), {}, False
+    shown, known, cut_short = _shown_lengths(turns, ran), {}, {}
     for turn in turns:
         record = ran.get(turn.prompt)
         if told := turn.reply_tokens or shown.get(turn.prompt):
             known[turn.prompt] = told
+        elif (
+            record and record.stop == "limit" and (record.max_tokens or 0) < (turn.limit or np.inf)
+        ):
+            cut_short[turn.prompt] = record.token_count
         elif record:
             known[turn.prompt] = record.token_count
-            is_floor |= record.stop == "limit" and record.token_count < (turn.limit or np.inf) - 1
-    usual = np.mean(list(known.values())) if known else np.inf
-    lengths = [known.get(turn.prompt) or min(usual, turn.limit or LONGEST_REPLY) for turn in turns]
-    return np.array(lengths, float), is_floor
+    usual = np.mean([*(known or cut_short).values()] or LONGEST_REPLY)
+    lengths = [
+        known.get(t.prompt) or min(t.limit or np.inf, max(usual, cut_short.get(t.prompt, 0)))
+        for t in turns
+    ]
+    return np.array(lengths, float), bool(cut_short and not known)
 
 
 def _shown_lengths(turns: Sequence[Turn], ran: Mapping[str, Record]) -> dict[str, float]:

@@ -5,6 +5,7 @@ Work is counted in the baseline's tokens, so that the machine's drift between tu
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,14 @@ from scipy.optimize import nnls
 from scipy.stats import linregress
 
 from pytest_specdec.analysis.basis.intervals import Floats, Noise
-from pytest_specdec.analysis.basis.paired_times import PairedTimes
+from pytest_specdec.analysis.basis.paired_times import LAUNCH_SHIFT, PairedTimes
 from pytest_specdec.analysis.session.counts import Counts
 from pytest_specdec.analysis.session.curves import Curve, bands, nearest_band
 
 EXTRAPOLATED_BEYOND = 1.25  # times the deepest request
 _WHOLE = 0.9  # of a reply's length, from which the request that ran stands for it
 _PLAIN_ROUND_WEIGHT = 0.1  # of one request, for the guess that a round with no draft is a token
+_FEW_REQUESTS, _ENOUGH_FOR_A_TREND = 8, 3
 _UNKNOWN = Noise(math.inf, 1)
 
 
@@ -114,6 +116,11 @@ class ReplyTimes:
         return self._own(usual, self._work / timed.tokens)
 
     @property
+    def doubts_its_counts(self) -> bool:
+        """The replay doesn't bear the recording out, which may have been of another setting."""
+        return not self._timed.drafted.any() or self._count_gap.se > LAUNCH_SHIFT.se
+
+    @property
     def saw_only_starts(self) -> bool:
         """Most tokens lie further into a reply than any request went, and nothing counts them."""
         beyond = np.maximum(0, self._counts.written - self._timed.tokens.max() / _WHOLE)
@@ -132,14 +139,32 @@ class ReplyTimes:
             noise += self._count_spread.times(self._error_per_spread(in_doubt, uncounted))
         return noise
 
+    @cached_property
+    def _levels(self) -> Floats:
+        """The log of each request's cost over its work. Few requests would hide their own error
+        in the two costs that are fitted to them, so each is then held against the others' fit.
+        """
+        timed, work = self._timed, self._work.copy()
+        for left_out in range(len(work)) if 1 < len(work) <= _FEW_REQUESTS else ():
+            others = timed.where(np.arange(len(work)) != left_out)
+            own = timed.rounds[left_out], timed.drafted[left_out]
+            # Requests that drafted nothing can't say what a draft costs.
+            work[left_out] = (
+                np.dot(_round_costs(others), own) if others.drafted.any() else work[left_out]
+            )
+        return np.log(timed.cost / work)
+
     def _timing_spread(self) -> Noise:
         """Of one request's cost. Neighbours in depth are compared, so that a trend is no noise."""
         order = np.argsort(self._timed.depth, kind="stable")
         if len(order) < 2:
             return _UNKNOWN
-        levels, costs = np.log(self._timed.cost / self._work)[order], self._timed.cost[order]
-        weights = np.minimum(costs[1:], costs[:-1])
-        return Noise(float(np.average(np.diff(levels) ** 2, weights=weights)) / 2, len(order) - 1)
+        levels, costs = self._levels[order], self._timed.cost[order]
+        weights, df = np.minimum(costs[1:], costs[:-1]), len(order) - 1
+        depth = self._timed.depth[order]
+        if df >= _ENOUGH_FOR_A_TREND and np.ptp(depth) > depth[0]:
+            levels, df = levels - linregress(depth, levels).slope * depth, df - 1
+        return Noise(float(np.average(np.diff(levels) ** 2, weights=weights)) / 2, df)
 
     def _error_per_spread(self, ms: Floats, inferred_ms: Floats) -> float:
         """A request's error counts for its own turn, and for those that are inferred from it."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Floats, Noise
-from pytest_specdec.analysis.basis.paired_times import ONE_LAUNCH, PairedTimes
+from pytest_specdec.analysis.basis.paired_times import WORST_LAUNCH_SHIFT, PairedTimes
 from pytest_specdec.analysis.basis.sample import Pair
 from pytest_specdec.analysis.session.counts import Counts
 from pytest_specdec.analysis.session.curves import Curve
@@ -25,7 +25,7 @@ class Prefill:
 
 
 def prefill_of(
-    counts: Counts, pairs: Sequence[Pair], places: Sequence[int], stepped: Container[str]
+    counts: Counts, pairs: Sequence[Pair], places: Sequence[int], stepped: Container[str] = ()
 ) -> Prefill:
     """`places` are the turns that `pairs` are of. Only in `stepped` ones do the caches compare."""
 
@@ -50,7 +50,7 @@ def prefill_of(
     return Prefill(
         before=new_before * token_ms.at(before_depth),
         after=new_after * token_ms.at(after_depth) * ratio.at(after_depth),
-        noise=timed.over_turns().noise if len(timed) > 1 else ONE_LAUNCH,
+        noise=timed.over_turns().noise if len(timed) > 1 else WORST_LAUNCH_SHIFT,
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise
-from pytest_specdec.analysis.basis.paired_times import PairedTimes
+from pytest_specdec.analysis.basis.paired_times import LAUNCH_SHIFT, PairedTimes
 from pytest_specdec.analysis.basis.sample import (
     Pair,
     in_step,
@@ -26,8 +26,6 @@ from pytest_specdec.analysis.speed.loops import loops, without_loops
 from pytest_specdec.analysis.speed.speedup import time_saved
 from pytest_specdec.records import Record, Run
 from pytest_specdec.records.traffic import Turn
-
-LAUNCH_LUCK = Noise(0.02**2)  # of one server's speed against another's, which one launch can't show
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +157,8 @@ def saving_of(
     ways = []
     if uses_recording and counts.has_drafts:
         ways.append(ReplyTimes(counts, timed, by_recording=True))
-    if not timed.loops.all():  # any drafter guesses a loop
+    is_open = not ways or ways[0].doubts_its_counts
+    if is_open and not timed.loops.all():  # any drafter guesses a loop
         ways.append(ReplyTimes(counts, timed.where(~timed.loops), by_recording=False))
     if not ways:
         return None
@@ -239,4 +238,4 @@ class _Times:
             for count in {1, most}:
                 noise += self.waves[count].over_turns().noise.times(crowded_ms)
         speedup = max(1e-9, self.prefill.before @ rows + before.sum()) / total
-        return float(speedup), noise.times(1 / total) + LAUNCH_LUCK
+        return float(speedup), noise.times(1 / total) + LAUNCH_SHIFT

@@ -41,7 +41,7 @@ def through_the_session(
         return replace(work, choose=blocks, forks=forks)
 
     has_waves = _lacks_waves(arms, reach)
-    if _can_share_a_core(group):
+    if can_share_a_core(group):
         yield launch(on_one_core, 1 - _USERS_SHARE * has_waves, turns=True, users=False)
         if not group.why_not_on_one_core:
             if has_waves:  # users share a server's threads, so this needs them all
@@ -60,7 +60,7 @@ def _turns(walk: Walk, reach: Reach, left: Callable[[], float]) -> Iterator[Bloc
     yield from walk.beyond_the_traffic(short_requests(walk.prompts), left)
 
 
-def _can_share_a_core(group: Group) -> bool:
+def can_share_a_core(group: Group) -> bool:
     """That is where timing is noisiest, and where one thread is most like the user's few."""
     if group.why_not_on_one_core or why_not_on_one_core(group.arms) or not group.cells:
         return False

@@ -10,20 +10,17 @@ from pytest_specdec.report.answers.opening import brief
 
 def failure_headline(cells: Sequence[CellResult], names_cell: bool = False) -> str | None:
     """Of the worst cell. None if none is worse than an answer."""
-    for outcome, cell in ranked(cells)[:1]:
-        if text := _headline(outcome, cell):
-            if names_cell:
-                return f"{cell.id}: {text}"
-            return f"{text} That was without speculation." if _of_baseline(outcome, cell) else text
-    return None
+    outcome, cell = ranked(cells)[0]
+    text = _headline(outcome, cell)
+    if text and names_cell:
+        return f"{cell.id}: {text}"
+    if outcome is Outcome.BROKEN and cell.is_baseline:
+        return f"{text} That was without speculation."
+    return text
 
 
 def fault_headline(fault: Finding) -> str:
     return fault.headline or f"Your speculation has a fault. {brief(fault.message)}"
-
-
-def _of_baseline(outcome: Outcome, cell: CellResult) -> bool:
-    return outcome is Outcome.BROKEN and cell.is_baseline
 
 
 def _headline(outcome: Outcome, cell: CellResult) -> str | None:
@@ -34,7 +31,7 @@ def _headline(outcome: Outcome, cell: CellResult) -> str | None:
             return f"Your speculation doesn't run: {brief(cell.reason)}"
         case Outcome.LOSSY:
             return "Speculation changes your output."
-        case Outcome.FAULT:
+        case Outcome.FAULT | Outcome.INCOMPLETE:
             return fault_headline(cell.faults[0])
         case Outcome.NOT_MEASURED:
             return f"Your server can't be measured: {brief(cell.reason)}"

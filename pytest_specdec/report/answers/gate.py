@@ -38,7 +38,7 @@ def gate_headline(gate: GateResult) -> str:
     match gate.outcome:
         case Outcome.BROKEN | Outcome.LOSSY | Outcome.REGRESSED:
             return f"Hold. In {worst.id}, {_what_is_worse(worst)}"
-        case Outcome.FAULT:
+        case Outcome.INCOMPLETE:
             return f"Hold. The records of {_named(alike)} are incomplete."
         case Outcome.NOT_MEASURED:
             return f"Hold. Nothing was measured in {_named(alike)}. {brief(worst.notes[0])}"
@@ -72,7 +72,7 @@ def _what_is_worse(cell: GateCell) -> str:
 def _doubt(cell: GateCell, tolerance: float) -> str:
     """An estimate that is past the tolerance comes first, though its interval isn't."""
     ttft, speed = cell.ttft_change or 0, cell.change or 0
-    if 1 / (1 + ttft) - 1 < min(speed, -tolerance):
+    if cell.prefill_change < min(speed, -tolerance):
         return f"The first token seems to take {ttft:.0%} longer, which isn't yet certain,"
     if speed < -tolerance:
         return f"The new build seems {-speed:.0%} slower, which isn't yet certain,"
@@ -108,8 +108,8 @@ def _named(cells: list[GateCell]) -> str:
 def _safety(cells: list[GateCell]) -> Safety:
     if changed := [cell for cell in cells if cell.cause == "output"]:
         return Safety("unsafe", f"The output is not safe: it changed in {_named(changed)}.")
-    if lossy := [cell for cell in cells if cell.lossy_on_both]:
-        builds = "" if any(cell.doubt for cell in lossy) else " on either build"
+    if lossy := [cell for cell in cells if cell.output == "lossy"]:
+        builds = " on either build" if all(cell.lossy_on_both for cell in lossy) else ""
         text = f"The output is not safe{builds}: speculation changes it in {_named(lossy)}."
         return Safety("unsafe", text)
     if unchecked := [

@@ -1,7 +1,7 @@
 """What a log says: where the time went and, only with a baseline, what speculation saved."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from pytest_specdec.analysis.logs.tally import Tally, Totals
 from pytest_specdec.report.answers.chart import Bar, Chart
@@ -64,7 +64,7 @@ def log_json(tally: Tally, saving: "Saving | None") -> dict[str, Any]:
 def _saving_words(saving: "Saving") -> str:
     from pytest_specdec.report.words.sentences import time_words  # it takes a second to load
 
-    return f"Speculation {time_words(cast(Any, saving))}."
+    return f"Speculation {time_words(saving)}."
 
 
 def _basis(tally: Tally, saving: "Saving") -> str:

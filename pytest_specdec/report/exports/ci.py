@@ -84,7 +84,7 @@ def tell_github(summary: Summary, cells: list[CellResult], gated: bool) -> list[
     if gate:
         alerts += [
             (
-                "error" if gate_outcome(own).exit_status(strict=False) else "warning",
+                "warning" if gate_outcome(own).is_undecided else "error",
                 gate_sentence(own),
             )
             for own in gate.cells

@@ -5,7 +5,8 @@ from pytest_specdec.report.answers.chart import MOST_BARS, Bar, Chart
 from pytest_specdec.report.answers.opening import Opening
 from pytest_specdec.report.pages.html import as_html
 from pytest_specdec.report.pages.page import Page
-from pytest_specdec.report.pages.terminal import opening_text, shown
+from pytest_specdec.report.pages.screen import opening_text
+from pytest_specdec.report.pages.terminal import shown
 from pytest_specdec.report.tables.table import Estimate, Table, table
 from pytest_specdec.store import Store
 

@@ -1,6 +1,5 @@
 """The report that ends a run: the answer in 80 columns, and the detail on request."""
 
-import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -8,59 +7,23 @@ from pathlib import Path
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.campaigns import CAMPAIGNS
-from pytest_specdec.report.answers.chart import Chart
-from pytest_specdec.report.answers.opening import Opening
 from pytest_specdec.report.answers.openings import openings
+from pytest_specdec.report.pages.screen import labelled, opening_text, wrapped
 from pytest_specdec.report.tables.formats import SCREEN, WIDTH, as_terminal
 from pytest_specdec.report.tables.study import break_even_overview, overview
-from pytest_specdec.report.tables.table import Column, Table
+from pytest_specdec.report.tables.table import Table
 from pytest_specdec.report.tables.workloads import workload_tables
 from pytest_specdec.report.words.gate import gate_table
 from pytest_specdec.report.words.sentences import case_sentence, cell_sentence
 from pytest_specdec.report.words.warnings import notes_for, warnings_for
-from pytest_specdec.shell import inert, printable, short_path
+from pytest_specdec.shell import inert, short_path
 
 _GATE_COLUMNS = {"cell", "verdict", "change", "could see", "tokens per round", "new acceptance"}
 _ALWAYS_SHOWN = ("positions", "workloads")  # the other sections need -v
-_LABEL = 12
-
-
-def wrapped(text: str, first: str = "", indent: str = "  ") -> str:
-    lines = []
-    for line in printable(text).split("\n"):
-        wrapper = textwrap.TextWrapper(SCREEN, first, indent, break_on_hyphens=False)
-        lines.append(wrapper.fill(line))
-        first = indent
-    return inert("\n".join(lines))
-
-
-def labelled(label: str, text: str) -> str:
-    if not label:
-        return wrapped(text)
-    return wrapped(text, f"{printable(label)} ".ljust(_LABEL), " " * _LABEL)
 
 
 def shown(own: Table, width: int = WIDTH) -> str:
     return "\n".join(filter(None, [own.title, as_terminal(own, width), wrapped(own.note)]))
-
-
-def opening_text(opening: Opening) -> str:
-    facts = [*opening.facts, *(("Finding", text) for text in opening.findings)]
-    lines = [labelled(*fact) for fact in facts]
-    if step := opening.step:
-        lines += [labelled("Try", step.text), inert(step.command or "")]
-        lines += [f"\nThe change:\n{inert(step.diff)}"] if step.diff else []
-    top = [opening.headline, *([opening.safety.text] if opening.safety else [])]
-    charts = map(_chart_text, opening.charts)
-    blocks = ["\n".join(map(wrapped, top)), *charts, "\n".join(filter(None, lines))]
-    return "\n\n".join(filter(None, blocks))
-
-
-def _chart_text(chart: Chart) -> str:
-    columns = [Column(""), Column(chart.title.lower()[:24], "s"), Column("")]
-    rows = [[bar.label, chart.figures(bar) or None, bar.word] for bar in chart.bars]
-    lines = as_terminal(Table("", "", columns, rows), SCREEN).split("\n")
-    return "\n".join(line.rstrip() for line in lines if line.strip("- "))
 
 
 def terminal_report(
@@ -92,7 +55,7 @@ def terminal_report(
 
 def report_line(folder: Path) -> str:
     page = short_path(str(folder / "report.html"))
-    return inert(f"{'Report':{_LABEL}}{page} (and share.md, to paste)")
+    return inert(f"{'Report':12}{page} (and share.md, to paste)")
 
 
 def _section(name: str, summary: Summary, campaign: str) -> Iterator[str]:

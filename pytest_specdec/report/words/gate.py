@@ -31,7 +31,7 @@ def headline(gate: GateResult) -> str:
         config.build if config else "a build that didn't run" for config in (gate.old, gate.new)
     )
     tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in order if counts[verdict])
-    if lossy := sum(cell.lossy_on_both and not cell.doubt for cell in gate.cells):
+    if lossy := sum(cell.lossy_on_both for cell in gate.cells):
         tally += f"; {lossy} lossy on both builds"
     old = f"stored {old}" if gate.stored else old
     return f"{old} -> {new}: {tally} (tolerance {100 * gate.tolerance:g}%)"
@@ -39,7 +39,7 @@ def headline(gate: GateResult) -> str:
 
 def gate_sentence(cell: GateCell) -> str:
     cause = f" ({cell.cause}: {CAUSES[cell.cause]})" if cell.cause else ""
-    lossy = ", and lossy on both builds" if cell.lossy_on_both and not cell.doubt else ""
+    lossy = ", and lossy on both builds" if cell.lossy_on_both else ""
     parts = [f"{cell.id}: {cell.verdict}{cause}{lossy}.", *_changes(cell), *cell.notes]
     if cell.verdict in PASSES:
         parts.append(sentence(cell.evidence))

@@ -6,7 +6,7 @@ from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.cell.versus import Versus
 from pytest_specdec.analysis.output.lossless import Case
-from pytest_specdec.analysis.session.saving import AtDepth, AtUsers
+from pytest_specdec.analysis.session.saving import Part, Saving
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.analysis.speed.thresholds import pays
 from pytest_specdec.campaigns import VERSUS
@@ -23,7 +23,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def time_words(figures: Figures | Versus | AtDepth | AtUsers) -> str:
+def time_words(figures: Figures | Versus | Saving | Part) -> str:
     saved, interval = figures.time_saved or 0, figures.time_saved_ci
     if interval is None:
         return (

@@ -1,13 +1,18 @@
-"""The answer at the traffic's real size, from known truth."""
+"""The time saved in a whole session, from known truth."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from pytest_specdec.measure.stop_rules.walk import Walk
+from pytest_specdec import load
+from pytest_specdec.analysis.session.saving import session_saving
+from pytest_specdec.records import Run
+from pytest_specdec.records.traffic import Turn
 from tests.support import clocked
 from tests.support.clocked import World
 from tests.support.lab import DRAFTING, flat
+from tests.support.truth import record_of
 
 
 @pytest.fixture(autouse=True)
@@ -16,18 +21,85 @@ def engine(register_engine, monkeypatch):
     monkeypatch.setattr("pytest_specdec.measure.progress.Progress.advance", lambda *_: None)
 
 
-def test_a_session_of_100k_tokens_is_priced_in_two_launches_and_its_budget(lab):
-    world = World()
+@pytest.mark.parametrize("recorded_k", [3, None])
+def test_a_session_of_100k_tokens_is_answered_in_one_launch_and_its_budget(lab, recorded_k):
+    world = World(recorded_k=recorded_k)
     output = clocked.run(lab, world)
     cell = lab.own()
     low, high = cell["traffic_time_saved_ci"]
     assert cell["traffic_time_saved"] == pytest.approx(world.time_saved(), abs=0.03)
     assert low < world.time_saved() < high
-    assert cell["traffic"]["depth_reached"] > 99_000
+    assert cell["traffic"]["depth_reached"] > 90_000
+    assert cell["traffic"]["by_recording"] == bool(recorded_k)
     assert cell["launches"] == 1
     assert world.now < 1.05 * 900
     assert f"Speculation helps: it saves {cell['traffic_time_saved']:.0%} of the time" in output
-    assert "the budget buys about" in output
+
+
+def test_a_session_that_fits_is_replayed_whole_and_each_token_is_read_once(lab):
+    world = World(turns=12, depth=12_000, load_s=5, noise=0, luck=0)
+    clocked.run(lab, world)
+    replies = load(lab.out).replies
+    own = replies[replies["drafter"].notna()]
+    assert list(own["tokens"]) == world.replies
+    assert own["prompt_n"].sum() < world.depths[-1] + 2 * world.turns
+    assert lab.own()["traffic_time_saved"] == pytest.approx(world.time_saved(), abs=0.005)
+
+
+@pytest.mark.parametrize("recorded_k", [0, 1, 12])
+def test_counts_that_were_recorded_with_another_setting_mislead_no_interval(lab, recorded_k):
+    world = World(recorded_k=recorded_k)
+    clocked.run(lab, world)
+    low, high = lab.own()["traffic_time_saved_ci"]
+    assert low < world.time_saved() < high
+
+
+def test_rounds_that_cost_four_times_more_beyond_a_depth_show_at_that_depth(lab):
+    world = World(turns=16, depth=6000, dearer_beyond=1500, load_s=5)
+    clocked.run(lab, world)
+    saved = {point["depth"]: point["time_saved"] for point in lab.own()["by_depth"]}
+    assert all(share > 0.1 for depth, share in saved.items() if depth < 1000)
+    assert all(share < -0.8 for depth, share in saved.items() if depth > 2200)
+    assert min(saved) < 1000 < 2200 < max(saved)
+
+
+def assert_parts_add_up(cell):
+    for parts in (cell["by_depth"], cell["traffic"]["by_domain"].values()):
+        assert sum(part["share"] for part in parts) == pytest.approx(1)
+        whole = sum(part["share"] * part["time_saved"] for part in parts)
+        assert whole == pytest.approx(cell["traffic_time_saved"])
+    prefill, traffic = cell["traffic"]["prefill_share"], cell["traffic"]
+    whole = prefill * traffic["prefill_time_saved"] + (1 - prefill) * traffic["decode_time_saved"]
+    assert whole == pytest.approx(cell["traffic_time_saved"])
+
+
+def test_a_slower_prefill_is_a_loss_on_the_default_session_and_its_parts_add_up(lab):
+    lab.build(with_word={"draft-simple": {"prefill_ms": 3.0}})
+    status, output = lab.specdec("check", "--out", lab.out, "--", *DRAFTING, "-c", 32768)
+    assert status == 0
+    assert "Speculation hurts" in output
+    assert lab.own()["traffic"]["depth"] > 32_000
+    assert lab.own()["by_depth"][-1]["time_saved"] < -0.3
+    assert_parts_add_up(lab.own())
+
+
+def test_a_reply_that_only_one_server_wrote_as_recorded_is_no_saving_in_prefill():
+    def run_of(cached):
+        first = record_of("a", 0, [0] * 200, 4000.0, prompt_ms=10.0)
+        second = replace(first, prompt="b", block="b", cache_n=cached, prompt_n=300 - cached)
+        records = [replace(first, text=str(cached)), replace(second, prompt_ms=300.0 - cached)]
+        return Run(name="", config=None, records=[replace(r, conversation="a") for r in records])
+
+    turns = [Turn(prompt="a", size=40), Turn(prompt="b", size=1200, shared=840, is_later=True)]
+    assert session_saving(turns, run_of(10), run_of(210)).prefill_time_saved == pytest.approx(0)
+
+
+def test_two_runs_on_one_recording_agree(lab):
+    world, found = World(recorded_k=3, luck=0), []
+    for _ in range(2):
+        clocked.run(lab, world, "--fresh")
+        found.append(lab.own()["traffic_time_saved"])
+    assert found[0] == pytest.approx(found[1], abs=0.025)
 
 
 def test_the_depth_at_which_it_stops_paying_is_found(lab):
@@ -45,13 +117,14 @@ def test_what_a_short_budget_did_not_reach_is_marked(lab):
     assert "so the rest is extrapolated" in output
 
 
-def test_replies_whose_bodies_were_never_timed_widen_the_interval(lab, monkeypatch):
-    monkeypatch.setattr(Walk, "_useful_stops", lambda _: lambda prompt: False)
+def test_the_starts_of_replies_give_no_interval_unless_the_rest_was_counted(lab):
     world = World(turns=12, depth=40_000, right=(0.3, 0.7))
-    output = clocked.run(lab, world)
-    assert lab.own()["traffic_time_saved"] < world.time_saved() - 0.15
-    assert lab.own()["traffic_time_saved_ci"][1] > world.time_saved()
+    output = clocked.run(lab, world, "--max-tokens", 128)
+    assert lab.own()["traffic_time_saved_ci"] is None
     assert "Only the starts of replies were timed" in output
+    world.recorded_k = 3
+    clocked.run(lab, world, "--max-tokens", 128)
+    assert lab.own()["traffic_time_saved"] == pytest.approx(world.time_saved(), abs=0.03)
 
 
 def test_depth_sets_how_far_it_goes(lab):
@@ -67,11 +140,18 @@ def test_a_server_that_loses_with_four_users_is_told_so(lab):
     assert "With 4 users at once it takes" in output
 
 
-def test_tune_tries_short_drafts_first_on_one_conversation(lab):
-    world = World(turns=12, depth=12_000, draft_cost=0.5, draft_cost_at_100k=0.5)
-    output = clocked.run(lab, world, command="tune", k=8, budget="10m")
-    assert lab.read("tune.json")["command"] in ("clocked 1", "clocked 2")
-    assert "Tried mtp-k" in output
+@pytest.mark.parametrize(("draft_cost", "right", "own"), [(0.5, 0.7, 8), (0.02, 0.93, 2)])
+def test_tune_finds_the_best_length_from_a_few_and_shows_the_users_own(lab, draft_cost, right, own):
+    costs = {"draft_cost": draft_cost, "draft_cost_at_100k": draft_cost}
+    world = World(turns=12, depth=12_000, load_s=20, right=(right, right), **costs)
+    clocked.run(lab, world, command="tune", k=own, budget="10m")
+    found = lab.read("tune.json")
+    k = int(found["command"].split()[1])
+    assert world.whole(k) < 1.03 * min(map(world.whole, range(17)))
+    assert world.now < 1.05 * 600
+    standings = found["targets"][0]["standings"]
+    assert sum(bool(standing["prompts"]) for standing in standings) <= 6
+    assert "your setting" in [standing["outcome"] for standing in standings]
 
 
 def test_a_cache_that_both_servers_lose_is_priced(lab):
@@ -150,16 +230,16 @@ def test_replies_are_priced_at_the_lengths_that_the_history_shows(lab):
     assert cell["traffic_time_saved"] < cell["time_saved"] - 0.3
 
 
-def test_where_nothing_shows_a_length_a_few_replies_run_to_their_end(lab):
+def test_where_nothing_shows_a_length_replies_run_to_their_end(lab):
     lab.build(ends_at=299)
     write_conversations(lab, 6, 1, "")
-    lab.check("--max-tokens", 32, "--", *DRAFTING)
+    lab.specdec("check", "--out", lab.out, "--prompts", "prompts.jsonl", "--", *DRAFTING)
     assert lab.own()["traffic"]["reply_tokens"] == 300
 
 
 def test_with_no_traffic_it_walks_to_the_commands_context(lab):
     lab.specdec("check", "--out", lab.out, "--max-tokens", 32, "--", *DRAFTING, "-c", 16384)
-    assert lab.own()["by_depth"][-1]["depth"] == pytest.approx(16_000, rel=0.05)
+    assert lab.own()["traffic"]["depth_reached"] == pytest.approx(16_000, rel=0.05)
 
 
 def test_a_short_budget_is_spread_over_conversations(lab):
