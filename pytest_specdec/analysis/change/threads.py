@@ -13,9 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Noise
-from pytest_specdec.analysis.basis.paired_times import LogRatio
+from pytest_specdec.analysis.basis.paired_times import LAUNCH_SHIFT, LogRatio
 from pytest_specdec.analysis.basis.sample import Pair
-from pytest_specdec.analysis.session.saving import LAUNCH_SHIFT
 
 _LEAST_ROUNDS = 8
 _Z = 1.96
