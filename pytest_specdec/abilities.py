@@ -123,8 +123,8 @@ class Watched(Protocol):
 
 
 @runtime_checkable
-class Probed(GivesLogprobs, Watched, Protocol):
-    """That unlocks the health probes."""
+class HangsUp(Protocol):
+    """That unlocks a move of the sequence."""
 
     def abandon(self, request: Request) -> None:
         """Sends it, and hangs up in the middle of the reply."""

@@ -29,6 +29,10 @@ def own_environment(request, tmp_path_factory, monkeypatch):
     """Only the tests on a real server share the user's cache."""
     for name in [name for name in os.environ if name.startswith(("GITHUB_", "PYTEST_XDIST"))]:
         monkeypatch.delenv(name)
+    if not any(map(request.node.get_closest_marker, ("sequence", "real"))):
+        # Most tests count launches and requests, or set a fault for one request of their own.
+        monkeypatch.setattr("pytest_specdec.jobs.gate.GroupGate._hunt", lambda *_: None)
+        monkeypatch.setattr("pytest_specdec.measure.stop_rules.session._SEQUENCE_SHARE", 0)
     if not request.node.get_closest_marker("deadline"):  # a busy machine mustn't cut a test short
         monkeypatch.setattr("pytest_specdec.deadline._GRACE_S", 60)
     if not request.node.get_closest_marker("real"):

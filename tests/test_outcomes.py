@@ -1,5 +1,7 @@
 """The worst thing measured is the first line and sets the exit status, and no pass is unearned."""
 
+import json
+
 import pytest
 
 from tests.support.lab import CELL, DRAFTING, NGRAM, PLAIN, flat
@@ -196,13 +198,14 @@ def test_a_pass_names_its_depth_its_users_and_what_was_not_tried(lab):
     assert status == 0
     assert 48 < depth < 300
     assert f"The output is safe up to {depth} tokens of 8,192, with one user" in output
-    assert "Not tried: 4 users at once, images, a full shared context (--kv-unified)." in output
+    assert "Not tried: 4 users at once, images, a full shared context." in output
 
 
-def test_health_says_that_it_never_filled_a_shared_context(lab):
+def test_health_fills_a_shared_context(lab):
+    lab.build(module="faulty")
     output = lab.check("--health", "--", *DRAFTING, "-c", 1024, "-np", 2, "--kv-unified")[1]
-    assert "No probe covers a full shared context" in output
-    assert lab.own()["health"]["verdict"] == "unproven"
+    assert "a full context, a full shared context" in output
+    assert lab.own()["scope"]["untried"] == []
 
 
 def test_a_run_that_other_work_disturbed_is_measured_again(lab, monkeypatch):
@@ -218,4 +221,44 @@ def test_of_two_answers_the_worse_comes_first(lab):
     lab.build(leaks_mib=4)
     lab.run("final", "health")
     assert lab.read("summary.json")["outcome"] == "fault"
-    assert lab.printed.startswith("Your speculation has a fault")
+    assert lab.printed.startswith("For a repeated request, the server still grows")
+
+
+def test_an_error_that_only_a_request_of_our_own_meets_fails_the_run(lab):
+    lab.faults(cell={"on": "question", "do": "error"})
+    assert lab.check("--", *DRAFTING)[0] == 1
+
+
+def test_a_slower_prefill_is_held_against_a_stored_baseline(lab, stored):
+    lab.build(with_word={"ngram-simple": {"prefill_ms": 8.0}})
+    assert suite_gate(lab, stored) == 1
+    assert "the time to the first token changed by +" in first_line(lab)
+
+
+def test_two_prompts_in_common_with_a_stored_baseline_ship_nothing(lab, stored):
+    lab.prompts(2, *({"id": f"n{n}", "prompt": f"another {n}"} for n in range(4)))
+    assert suite_gate(lab, stored) == 5
+
+
+def test_speculation_that_is_lossy_on_both_builds_is_held(lab):
+    lab.build(swaps={"5": WRONG})
+    assert suite_gate(lab, "build") == 1
+    assert "as it did on the old build" in first_line(lab)
+
+
+def test_a_crash_of_the_old_build_is_told_and_holds_nothing(lab):
+    lab.build("old")
+    fault = {"cell": {"on": "<2>", "do": "crash", "once": True, "chat": True}}
+    (lab.folder / "old" / "faults.json").write_text(json.dumps(fault))
+    assert gate(lab, "--", *DRAFTING) == 0
+    assert "On the old build: The server crashed on p2." in flat(lab.printed)
+
+
+def test_a_gate_without_speculation_says_so(lab):
+    assert gate(lab, "--", *PLAIN, against="build") == 0
+    assert "No speculation was tested." in first_line(lab)
+
+
+def test_a_tool_call_that_no_token_spells_is_seen_in_a_reply_that_parted(lab):
+    lab.build(module="faulty", fault="a tool call that it never wrote", rounding=0.5)
+    assert lab.check("--", *DRAFTING)[0] == 1

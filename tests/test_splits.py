@@ -6,13 +6,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_specdec.analysis.faults.cache import cache_lost
-from pytest_specdec.analysis.faults.drafting import (
-    silent_beyond,
-    stops_being_accepted,
-    stops_drafting,
-    stops_on_the_same_reply,
-)
-from pytest_specdec.analysis.faults.memory import memory_growth
+from pytest_specdec.analysis.faults.drafting import stops_being_accepted, stops_drafting
 from pytest_specdec.analysis.faults.splits import Case, only, splits, telling
 from pytest_specdec.records import Record, Usage
 

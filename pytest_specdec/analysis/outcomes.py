@@ -86,6 +86,8 @@ def gate_outcome(cell: GateCell) -> Outcome:
         return by_cause.get(str(cell.cause), Outcome.REGRESSED)
     if cell.verdict == "incomplete":
         return Outcome.INCOMPLETE
+    if cell.lossy_on_both:
+        return Outcome.LOSSY
     if cell.verdict in PASSES:
         return Outcome.ANSWERED
     by_doubt = {"not-run": Outcome.NOT_MEASURED, "no-drafts": Outcome.UNTESTED}

@@ -80,6 +80,15 @@ class Summary:
         sides = self.of(VERSUS, ok=False)
         return TwoCommands(*sides) if len(sides) == 2 else None
 
+    @property
+    def of_the_latest_run(self) -> "Summary":
+        """A folder may hold the cells of several."""
+        latest = next(reversed(self.asked), None)
+        cells = [cell for cell in self.cells if cell.entry.session == latest] or self.cells
+        return replace(
+            self, cells=cells, gate=self.gate if any(c.entry.gate for c in cells) else None
+        )
+
     def asked_for(self, cell: CellResult) -> Asked:
         return self.asked.get(cell.entry.session, Asked())
 

@@ -14,6 +14,7 @@ from pytest_specdec.shell import command_line, folder_name
 @click.option("--good", help="The good end, if it isn't the first of BUILDS.")
 @click.option("--bad", help="The bad end, if it isn't the last.")
 @common.suite_option
+@common.seed_option
 @common.out_option
 @common.data_option
 @common.cells_option
@@ -24,6 +25,7 @@ def bisect(
     bad: str | None,
     suite: str | None,
     words: tuple[str, ...],
+    seed: int | None,
     out: Path | None,
     **given: Any,
 ) -> None:
@@ -40,7 +42,7 @@ def bisect(
     names = [name for name in (good, *builds, bad) if name]
     if len(names) < 2:
         raise click.UsageError("Give a good build and a bad one.")
-    settings = common.named_suite(suite)
+    settings = common.with_seed(common.named_suite(suite), seed)
     cells = common.chosen_cells(settings, ["regression"], words)
     if len(names) == 2:
         names = bisecting.builds_between(names[0], names[1], settings.engine)

@@ -33,6 +33,7 @@ _BUDGET_S = 300
 )
 @common.option("server", help="A preset's program, or a build to run the command with.")
 @common.option("fresh", is_flag=True, help="Measure again, keeping the earlier data.")
+@common.seed_option
 @common.out_option
 def check(
     prompts: tuple[str, ...],
@@ -40,6 +41,7 @@ def check(
     budget: float | None,
     health: bool,
     servers: str,
+    seed: int | None,
     out: Path | None,
     **given: Any,
 ) -> None:
@@ -60,6 +62,7 @@ def check(
     measure = {"servers": servers, "resync_every": 1}
     tables = sources.traffic_tables(prompts, max_tokens) | {"measure": measure}
     suite = parse_suite({"name": target["name"], "target": target, **tables}, Path.cwd(), "check")
+    suite = common.with_seed(suite, seed)
     out = out or Path("reports") / f"check-{folder_name(suite.name)}"
     options = Options(
         out=out,

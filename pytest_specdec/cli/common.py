@@ -116,6 +116,16 @@ cells_option = click.option(
 )
 
 
+seed_option = click.option(
+    "--seed", type=int, help="Of the requests that look for faults of state [the suite's, else 0]."
+)
+
+
+def with_seed(suite: Suite, seed: int | None) -> Suite:
+    measure = suite.measure.model_copy(update={} if seed is None else {"seed": seed})
+    return suite.model_copy(update={"measure": measure})
+
+
 def budget_option(meaning: str, default: str | None = None) -> Callable[[_F], _F]:
     return option("budget", type=seconds, metavar="TIME", default=default, help=meaning)
 

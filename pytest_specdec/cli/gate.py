@@ -31,12 +31,15 @@ def _abort_on_bad_input(ctx: click.Context, _: click.Parameter, value: bool) -> 
 @common.suite_option
 @common.option("server", help="The new build: a path, conda:9222 or github:b9222 [the command's].")
 @common.option("against", required=True, help="The old build, or a stored results folder.")
+@common.seed_option
 @common.out_option
 @common.data_option
 @common.cells_option
 @common.budget_option("How long to measure, say 10m [the suite's, else 9m].")
 @common.option("history", type=Path, help="Where gate runs add up [history.jsonl in --out].")
-@click.option("--health", is_flag=True, help="Also hunt for faults of state on both builds.")
+@click.option(
+    "--health", is_flag=True, help="Send a longer sequence to both builds, and look for leaks."
+)
 @click.option(
     "--tolerance",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
@@ -62,6 +65,7 @@ def gate(
     no_strict: bool,
     bisect_run: bool,
     health: bool,
+    seed: int | None,
     tolerance: float | None,
     **given: Any,
 ) -> None:
@@ -92,6 +96,7 @@ def gate(
         options = replace(options, out=Path("reports") / f"gate-{folder_name(settings.name)}")
     changes = {key: value for key, value in (("health", health), ("tolerance", tolerance)) if value}
     settings = settings.model_copy(update={"gate": settings.gate.model_copy(update=changes)})
+    settings = common.with_seed(settings, seed)
     cells = common.chosen_cells(settings, ["regression"], words)
     with open_job(settings, options) as job:
         session = Session(job, cells)

@@ -16,6 +16,8 @@ from pytest_specdec.report.tables.table import estimate
 from pytest_specdec.report.words.gate import gate_sentence
 from pytest_specdec.suite import Cell
 
+_PRESENT_OR_NOT = ("broken", "output", "counts")  # causes that have no size
+
 
 @dataclass(frozen=True)
 class Step:
@@ -83,7 +85,7 @@ def bisect(job: Job, cells: Sequence[Cell], builds: Sequence[str]) -> Bisection 
 
 def _weight(cell: GateCell) -> float:
     """The fault that is easiest to follow comes first."""
-    return -math.inf if cell.cause in ("broken", "output") else _size(cell, cell.cause)[0] or 0
+    return -math.inf if cell.cause in _PRESENT_OR_NOT else _size(cell, cell.cause)[0] or 0
 
 
 def _size(cell: GateCell, cause: str | None) -> tuple[float | None, tuple[float, float] | None]:
@@ -121,14 +123,19 @@ def _try(
         return is_running and not _place(spec, seen, fault).sure
 
     budget = job.options.budget or job.suite.gate.budget
-    verdicts = gate.run(budget, is_open, checks_threads=fault.cause == "threads")
+    verdicts = gate.run(
+        budget,
+        is_open,
+        checks_threads=fault.cause == "threads",
+        hunts=fault.cause in _PRESENT_OR_NOT,
+    )
     if verdicts[0].cause == "broken" and not cell.is_baseline:
         return Step(spec, "skipped", _first_line(verdicts[-1])), None
     return _place(spec, verdicts[-1], fault), job.store.config(gate.entries[-1].run)
 
 
 def _place(build: str, seen: GateCell, fault: GateCell) -> Step:
-    if fault.cause in ("broken", "output"):
+    if fault.cause in _PRESENT_OR_NOT:
         return _place_by_presence(build, seen, fault)
     return _place_by_size(build, seen, fault)
 
@@ -139,7 +146,11 @@ def _place_by_presence(build: str, seen: GateCell, fault: GateCell) -> Step:
         return Step(build, "bad", _first_line(seen))
     if not seen.launches:
         return Step(build, "skipped", _first_line(seen))
-    if seen.prompts < fault.prompts:
+    if any(finding.script for finding in fault.findings):  # the sequence showed it
+        if seen.steps < fault.steps:
+            detail = f"it got through {seen.steps} of the sequence's {fault.steps} requests"
+            return Step(build, "unplaced", f"{detail}. Raise --budget", sure=False)
+    elif seen.prompts < fault.prompts:
         detail = f"it ran {seen.prompts} of the {fault.prompts} prompts that showed the fault"
         return Step(build, "unplaced", f"{detail}. Raise --budget", sure=False)
     if fault.cause == "output" and seen.output == "unchecked":
@@ -160,4 +171,5 @@ def _place_by_size(build: str, seen: GateCell, fault: GateCell) -> Step:
 
 
 def _first_line(cell: GateCell) -> str:
-    return " ".join(cell.notes).partition("\n")[0]
+    faults = (own.headline or own.message for own in cell.findings if own.fails)
+    return " ".join([*faults, *cell.notes]).partition("\n")[0]

@@ -23,6 +23,7 @@ _WHERE_TO_LOOK = {
     "prefill": "Compare `timings.prompt_ms`, over a few runs.",
     "waiting": "Compare the whole request's time with `timings`, over a few runs.",
     "threads": "Compare `timings.predicted_ms`, with several threads and with `-t 1`.",
+    "counts": "Compare `timings`, but for its times.",
     "output": "Compare `tokens`.",
     "broken": "It fails on the bad build alone.",
 }
@@ -50,7 +51,7 @@ def write_bug_report(found: Bisection, store: Store) -> str:
         f"# {markdown_text(title)}",
         markdown_text(conclusion(found)),
         markdown_text(f"Between the two ends: {gate_sentence(found.fault)}"),
-        *_how_to_see_it(found),
+        *(_script_of(found, store) or _how_to_see_it(found)),
         *(["## Builds tried", as_markdown(steps)] if found.steps else []),
     ]
     store.files.write("bug-report.md", "\n\n".join(blocks).encode() + b"\n")
@@ -65,6 +66,14 @@ def write_bug_report(found: Bisection, store: Store) -> str:
     }
     store.save_json("bisect.json", document)
     return "bug-report.md"
+
+
+def _script_of(found: Bisection, store: Store) -> list[str]:
+    """Where the seeded sequence showed the fault."""
+    for script in filter(None, (finding.script for finding in found.fault.findings)):
+        told = "Save this as a script, put each build's program in it in turn, and run it with sh."
+        return ["## To see it", told, markdown_code(store.files.read(script).decode())]
+    return []
 
 
 def _how_to_see_it(found: Bisection) -> list[str]:

@@ -18,9 +18,8 @@ from pytest_specdec.jobs.baselines import AGAINST, holds_results, read_baseline
 from pytest_specdec.jobs.job import Job, engine_for, planner_for
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
-from pytest_specdec.measure.health import Health
 from pytest_specdec.measure.loop import measure
-from pytest_specdec.measure.rig import Rig
+from pytest_specdec.measure.rig import GATE_SEQUENCE, LONG_SEQUENCE, Rig
 from pytest_specdec.measure.stop_rules.decided import UntilDecided
 from pytest_specdec.plan.entries import Entries, concluded
 from pytest_specdec.plan.planner import Planner
@@ -29,6 +28,9 @@ from pytest_specdec.records import Entry, GateRule, Run, StoredBaseline
 from pytest_specdec.remedies import remedy
 from pytest_specdec.suite import Cell, cells_of
 from pytest_specdec.suite.schema import Gate
+
+# Of the budget, at the most: for a sequence, for a long one, and for following a suspect up.
+_SEQUENCE_SHARE, _HEALTH_SHARE, _FOLLOW_UP_SHARE = 0.35, 0.5, 0.4
 
 
 @dataclass(frozen=True)
@@ -96,26 +98,38 @@ class GroupGate:
         is_open: Callable[[GateCell], bool] = lambda cell: cell.open,
         checks_threads: bool = True,
         deadline_s: float | None = None,
+        hunts: bool = True,
     ) -> list[GateCell]:
         """It plans for `seconds`. Where other groups follow, it may overrun up to `deadline_s`."""
         self._set_up()
         if self._arms:
             entry, arm = self._arms[0]
             reserved = self._rig.reserved(arm.device, arm.cell.setup, entry.session)
-            probed = [
-                own for _, own in self._arms if self._settings.health and own.cell.speculation
-            ]
             with reserved, within(seconds if deadline_s is None else deadline_s):
                 started = time.monotonic()
-                self._launch_until_decided(seconds / (2 if probed else 1), is_open, checks_threads)
-                for done, own in enumerate(probed):
-                    left = (started + seconds - time.monotonic()) / (len(probed) - done)
-                    if not own.failure:
-                        Health(own, self._rig.pool, self._rig.progress).run(left)
+                self._hunt(seconds if hunts else 0)
+                left = started + seconds - time.monotonic()
+                self._launch_until_decided(left, is_open, checks_threads)
                 self.seconds_spent = time.monotonic() - started
         for entry, arm in self._arms:
             self._index.conclude(entry, arm)
         return self._judge(finished=True)
+
+    def _hunt(self, seconds: float) -> None:
+        """Counts come first, since they are cheap. Cells that speculate get the most time."""
+        new = [arm for entry, arm in self._arms if entry.side == "new"]
+        others = {arm.cell.id: arm for entry, arm in self._arms if entry.side == "old"}
+        if self._stored and self._settings.health:
+            others = {arm.cell.id: arm.baseline for arm in new if arm.baseline is not arm}
+        weights = {
+            arm: 3 if arm.cell.speculation else 1 for arm in reversed(new) if arm.cell.id in others
+        }
+        rounds = LONG_SEQUENCE if self._settings.health else GATE_SEQUENCE
+        share = _HEALTH_SHARE if self._settings.health else _SEQUENCE_SHARE
+        for arm, weight in weights.items() if seconds > 0 else ():
+            own_s = seconds * weight / sum(weights.values())
+            hunt = self._rig.hunt(arm, others[arm.cell.id], rounds, self._prompts)
+            hunt.run(share * own_s, _FOLLOW_UP_SHARE * own_s)
 
     def _set_up(self) -> None:
         old_baseline = None

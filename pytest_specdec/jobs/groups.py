@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_specdec.campaigns import CAMPAIGNS
+from pytest_specdec.campaigns import CAMPAIGNS, VERSUS
 from pytest_specdec.deadline import seconds_left, within
 from pytest_specdec.jobs.workloads import with_workload_inputs
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.health import Health
 from pytest_specdec.measure.loop import measure
-from pytest_specdec.measure.rig import Rig
+from pytest_specdec.measure.rig import LONG_SEQUENCE, SHORT_SEQUENCE, Rig
+from pytest_specdec.measure.sequence.hunt import Hunt
 from pytest_specdec.measure.stop_rules.every_prompt import every_prompt
 from pytest_specdec.measure.stop_rules.precision import to_precision
 from pytest_specdec.measure.stop_rules.session import through_the_session
@@ -25,6 +25,7 @@ from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Setup, Speculation
 
 _FIXED_SETS = ("synthetic", "diversity", "concurrency")  # experiments that can't stop early
+_PROBING_SHARE = 0.75  # of a health run. The rest is for following a suspect up
 _ALONE_S = 15  # for a server with nothing to compare, of which only the speed can be told
 HEALTH_S = 170  # for a cell
 
@@ -91,7 +92,7 @@ class GroupRun:
                 self._run(list(before), found.prompts, reach, precision, budget)
                 for done, cell in enumerate(probed):
                     seconds = seconds_left() / (len(probed) - done)
-                    entries[cell] = self._probe(entries[cell], arms[cell], seconds)
+                    self._probe(arms[cell], seconds)
         except KeyboardInterrupt:  # under a budget, what is known so far is an answer
             for cell, arm in arms.items():
                 if (budget or probed) and (arm.pairs() or arm.run.failures):
@@ -138,11 +139,11 @@ class GroupRun:
             )
         )
 
-    def _probe(self, entry: Entry, arm: Arm, seconds: float) -> Entry:
-        if arm.failure:
-            return entry
-        health = Health(arm, self.rig.pool, self.rig.progress)
-        return replace(entry, coverage=health.run(seconds, self.depth))
+    def _probe(self, arm: Arm, seconds: float) -> None:
+        if arm.reference and not arm.failure:
+            asked = self.prompts.in_order(arm.cell.setup)
+            hunt = self.rig.hunt(arm, arm.baseline, LONG_SEQUENCE, asked, self.depth)
+            hunt.run(_PROBING_SHARE * seconds, (1 - _PROBING_SHARE) * seconds)
 
     def _run(
         self,
@@ -160,10 +161,24 @@ class GroupRun:
             measure(group, to_precision(group, precision))
         elif budget:
             seconds = budget if group.cells else min(budget, _ALONE_S)
-            measure(group, through_the_session(group, reach, seconds))
+            # It quotes nothing of the user's, which a drafter that remembers would learn from.
+            compared = (arm for arm in group.cells if arm.reference and arm.cell.campaign != VERSUS)
+            hunts = [self.rig.hunt(arm, arm.baseline, SHORT_SEQUENCE) for arm in compared]
+            try:
+                measure(group, through_the_session(group, reach, seconds, hunts=hunts))
+            except KeyboardInterrupt:
+                with within(0):
+                    _conclude(hunts)
+                raise
+            _conclude(hunts)
         else:
             measure(group, every_prompt(group))
         progress.remaining = left_after
+
+
+def _conclude(hunts: Sequence[Hunt]) -> None:
+    for hunt in hunts:
+        hunt.conclude(seconds_left())
 
 
 def _with_reach(entry: Entry, reach: Reach, arm: Arm) -> Entry:

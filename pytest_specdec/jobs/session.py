@@ -18,7 +18,6 @@ from pytest_specdec.plan.forecast import forecast
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.plan.prompts import PromptSource
 from pytest_specdec.records import Entry, GateRule, StoredBaseline
-from pytest_specdec.records.findings import PROBES_STOPPED
 from pytest_specdec.remedies import remedy
 from pytest_specdec.store import Index
 from pytest_specdec.suite import Cell
@@ -164,9 +163,7 @@ class Session:
         runs = (self._job.store.run(entry.run) for entry in gate.entries if entry.run)
         if all(run and run.launches for run in runs):
             for entry in gate.entries:
-                is_unprobed = self._job.suite.gate.health and entry.drafter
-                findings = [*entry.findings, PROBES_STOPPED] if is_unprobed else entry.findings
-                self.entries.save(replace(entry, findings=findings))
+                self.entries.save(entry)
 
     def _keep(self, cells: list[Cell], entries: list[Entry]) -> None:
         load = self._job.store.run_loader()

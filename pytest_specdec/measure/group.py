@@ -221,6 +221,8 @@ class Group:
                     if isinstance(outcome, Record):
                         self._pool.store.add(arm.run, outcome)
                         found[outcome.prompt] = outcome
+                    elif _is_its_own(arm, outcome):
+                        self._pool.store.add(arm.run, outcome)
         return found
 
     def settle(self, outcomes: Outcomes) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from pytest_specdec.deadline import OutOfTime
@@ -29,6 +29,7 @@ class Work:
     seconds: float = math.inf  # it stops early so as to take about that long
     timing: WayOfTiming = side_by_side  # where the servers fit together
     forks: bool = True
+    first: Callable[[Arm], None] = lambda arm: None  # for each server, before its blocks
     choose: Chooser | None = None  # which of the prompts run, and in what order; else all in theirs
     # The loop fills these in.
     done: int = 0  # of the prompts
@@ -74,8 +75,11 @@ def _launch(group: Group, work: Work) -> int:
     with group.launch(
         wanted, work.forks, one_thread=work.timing is on_one_core, in_one_pass=bool(work.choose)
     ):
-        timing = work.timing if group.start_together() else one_at_a_time
-        return sum(map(len, timing(group, choose, deadline)))
+        if not group.start_together():
+            return sum(map(len, one_at_a_time(group, choose, deadline, work.first)))
+        for arm in sorted(group.running, key=lambda arm: arm.cell.is_baseline):
+            work.first(arm)
+        return sum(map(len, work.timing(group, choose, deadline)))
 
 
 def _with_references(group: Group, wanted: Mapping[Arm, Set[str]]) -> dict[Arm, set[str]]:

@@ -127,7 +127,7 @@ class Progress:
         if math.isfinite(seconds_left()):
             left = f"at most {duration(max(0, seconds_left()))}"
         else:
-            estimate = duration(self.remaining * self._spent / self._done)
+            estimate = duration(self.remaining * self._spent / max(1, self._done))
             word = "at most" if self.may_stop_early else "about"
             left = f"{self._done}/{self._done + self.remaining} requests, {word} {estimate}"
         self._left = f"{left} left"

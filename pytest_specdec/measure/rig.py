@@ -11,15 +11,36 @@ from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.pool import ServerPool
 from pytest_specdec.measure.progress import Progress, Screen
+from pytest_specdec.measure.sequence.hunt import Hunt
+from pytest_specdec.measure.sequence.moves import Extent
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.store import Store
 from pytest_specdec.suite.cells import Setup
 from pytest_specdec.suite.schema import Measure
 
+SHORT_SEQUENCE, GATE_SEQUENCE, LONG_SEQUENCE = 1, 2, 3  # rounds through all the moves
+_QUOTED_PROMPTS, _QUOTED_CHARS = 16, 2000
+
 
 class Rig:
     def __init__(self, store: Store, settings: Measure, screen: Screen) -> None:
         self.pool, self.progress, self._settings = ServerPool(store), Progress(screen), settings
+
+    def hunt(
+        self,
+        arm: Arm,
+        other: Arm,
+        rounds: int,
+        prompts: Sequence[Prompt] = (),
+        depth: int | None = None,
+    ) -> Hunt:
+        """`prompts` are the user's own, which the sequence then quotes."""
+        texts = [prompt.messages[-1][1][:_QUOTED_CHARS] for prompt in prompts[:_QUOTED_PROMPTS]]
+        is_long = rounds >= LONG_SEQUENCE
+        extent = Extent(
+            seed=self._settings.seed, rounds=rounds, texts=texts, depth=depth, is_long=is_long
+        )
+        return Hunt(arm, other, extent, self.pool, self.progress)
 
     def group(self, arms: Sequence[Arm], prompts: Sequence[Prompt]) -> Group:
         return Group(arms, prompts, self._settings, self.pool, self.progress)

@@ -61,7 +61,7 @@ class Supervisor:
                 if (lost and self._gives_up(arm, lost)) or len(errors) > RETRIES:
                     raise RequestError(lost.message if lost else str(error)) from error
             else:
-                if errors and prompt:
+                if errors:
                     self.pool.store.add(arm.run, Failure(prompt, "retried", str(errors[-1])))
                 return result
 

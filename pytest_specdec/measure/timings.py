@@ -69,7 +69,9 @@ def _seconds_for_blocks(group: Group, deadline: float) -> Callable[[], float]:
     )
 
 
-def one_at_a_time(group: Group, choose: Chooser, deadline: float) -> list[Block]:
+def one_at_a_time(
+    group: Group, choose: Chooser, deadline: float, first: Callable[[Arm], None]
+) -> list[Block]:
     """One server is loaded at a time. The first sets the pace, and the rest run what it ran."""
     order, done = _loading_order(group), list[tuple[Block, float]]()  # each with its seconds
     outcomes: dict[int, Outcomes] = defaultdict(dict)  # by block
@@ -79,6 +81,7 @@ def one_at_a_time(group: Group, choose: Chooser, deadline: float) -> list[Block]
             continue
         to_come = len(order) - 1 - order.index(arm)
         refuse_slow_loading(arm, to_come)
+        first(arm)
         end = time.monotonic() + _turn_s(deadline, arm.load_s, 1 + to_come)
         left = _seconds_for_blocks(group, end if to_come else deadline)
         blocks = _keeping_up(done, left) if done else _setting_the_pace(done, choose(left), left)

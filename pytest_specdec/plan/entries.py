@@ -78,6 +78,7 @@ def concluded(entry: Entry, arm: Arm) -> Entry:
         ctx=ctx or next((launch.ctx for launch in arm.run.launches if launch.ctx), 0),
         notes=list(dict.fromkeys([*entry.notes, *notes])),
         findings=list(dict.fromkeys([*entry.findings, *launcher.remarks.findings])),
+        coverage=arm.run.coverages[-1] if arm.run.coverages else None,
         turns_on=launcher.remarks.holds_state,
         suggestions=launcher.remarks.suggestions,
         replayed_from=source.run.name if source else None,

@@ -98,6 +98,8 @@ class Planner:
         baseline = self.store.run(run.config.baseline_run) or run
         if any(telemetry_of(own).busy for own in (run, baseline)):
             return True
+        if any(finding.fails or finding.needs_time for finding in run.findings):
+            return True
         return bool(server_trouble(run, baseline) or server_trouble(baseline, baseline))
 
     def _earlier_baseline(self, run: Run, latest: Arm, prompts: Sequence[Prompt]) -> Arm | None:

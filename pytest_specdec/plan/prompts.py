@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pytest_specdec.measure.health import stresses
+from pytest_specdec.measure.sequence.texts import PROMPTS
 from pytest_specdec.prompts.prompt import Prompt, cycle_from
 from pytest_specdec.prompts.public import throughput_set
 from pytest_specdec.prompts.sets import PromptSet, in_file_order, narrowed, read_sets
@@ -51,7 +51,7 @@ class PromptSource:
         if setup.input_length:
             return self._at_length(setup, setup.input_length)
         if setup.probed:
-            return PromptSet(stresses.PROMPTS, [])
+            return PromptSet(PROMPTS, [])
         chosen = self.in_order(setup)
         notes = [*self.pool(setup.prompts).notes, *_overridden(chosen, setup)]
         if setup.synthetic_seeds:

@@ -9,9 +9,9 @@ from pytest_specdec.records.audits import (
     Draws,
     Fork,
 )
-from pytest_specdec.records.findings import Finding
+from pytest_specdec.records.findings import Coverage, Finding
 from pytest_specdec.records.gates import GatePoint, GateRule, Reference, StoredBaseline, StoredCell
-from pytest_specdec.records.index import Axes, Coverage, Entry, Rival, Thresholds
+from pytest_specdec.records.index import Axes, Entry, Rival, Thresholds
 from pytest_specdec.records.key import RunKey
 from pytest_specdec.records.replies import (
     SENTINEL_TOK_PER_S,

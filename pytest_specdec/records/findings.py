@@ -1,7 +1,8 @@
 """Something that went wrong with a cell, besides its speed and its output."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+IMAGES, SLEEP, SHARED_CONTEXT = "images", "sleep", "a full shared context"  # in `Coverage`
 OF_STATE = (
     "history",
     "acceptance-collapse",
@@ -9,6 +10,8 @@ OF_STATE = (
     "logprobs",
     "cache-lost",
     "stops-drafting",
+    "miscounted",
+    "wasted-drafts",
 )
 
 
@@ -26,4 +29,12 @@ class Finding:
         return f"{self.kind}: {self.message}{to_see}"
 
 
-PROBES_STOPPED = Finding("unprobed", "The gate stopped before its health probes ended.")
+@dataclass(frozen=True, kw_only=True)
+class Coverage:
+    """How far a seeded sequence got on both servers."""
+
+    probes: int  # its requests
+    depth: int = 0
+    users: int = 1
+    covered: list[str] = field(default_factory=list)  # such as "2 slots" and "sleep"
+    seed: int | None = None

@@ -39,6 +39,7 @@ class StoredCell:
     variance: float  # of the mean log speedup, from timing alone
     launches: int
     alpha: float | None = None
+    prefill: dict[str, float] = field(default_factory=dict)  # by content, over the baseline's
     replies: dict[str, Reference] = field(default_factory=dict)  # a baseline's, by content
 
 

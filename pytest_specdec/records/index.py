@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pytest_specdec.records.findings import Finding
+from pytest_specdec.records.findings import Coverage, Finding
 from pytest_specdec.records.gates import GateRule
 from pytest_specdec.records.traffic import Turn
 from pytest_specdec.records.workloads import Costs, Selection
@@ -75,16 +75,6 @@ class Thresholds:
     min_speedup: float | None = None
     min_alpha: float | None = None
     max_alpha_be: float | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Coverage:
-    """How far the health probes got."""
-
-    probes: int
-    longest: int  # of the requests that came in pairs, in tokens
-    depth: int = 0  # that a conversation reached on both servers
-    covered: list[str] = field(default_factory=list)  # such as "2 slots" and "sleep"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_specdec.records.audits import Audit, Calibration, Fork
-from pytest_specdec.records.findings import Finding
+from pytest_specdec.records.findings import Coverage, Finding
 from pytest_specdec.records.replies import Failure, Record
 from pytest_specdec.registry import DEFAULT_ENGINE
 
@@ -22,6 +22,7 @@ class Launch:
     k_limit: int | None = None  # the draft length that the server said it would use
     ctx: int | None = None  # of one slot, as the server told it
     slots: int | None = None  # requests that it serves at once
+    shares_context: bool = False  # its slots draw on one cache
     media: list[str] = field(default_factory=list)  # what it takes besides text: "vision", "audio"
     sleeps_after_s: float | None = None  # without a request
     gpu_layers: int | None = None
@@ -99,6 +100,7 @@ class Run:
     forks: list[Fork] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    coverages: list[Coverage] = field(default_factory=list)
     damaged: dict[str, int] = field(default_factory=dict)  # file -> lines that can't be read
 
     @property
@@ -119,7 +121,7 @@ class Run:
         return timed + warm_ups + sum(probe.generated for probe in probes)
 
 
-Line = Record | Failure | Audit | Calibration | Fork | Launch | Finding
+Line = Record | Failure | Audit | Calibration | Fork | Launch | Finding | Coverage
 # The type of a line -> its file, and its list in a Run.
 LINE_FILES: dict[type, tuple[str, str]] = {
     Record: ("results.jsonl", "records"),
@@ -129,4 +131,5 @@ LINE_FILES: dict[type, tuple[str, str]] = {
     Fork: ("forks.jsonl", "forks"),
     Launch: ("launches.jsonl", "launches"),
     Finding: ("findings.jsonl", "findings"),
+    Coverage: ("coverage.jsonl", "coverages"),
 }

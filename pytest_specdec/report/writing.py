@@ -6,6 +6,7 @@ from pytest_specdec.abilities import Repeats
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.registry import engine_module
+from pytest_specdec.report.answers.openings import openings
 from pytest_specdec.report.exports import ci
 from pytest_specdec.report.exports.documents import gate_document, summary_document, versus_document
 from pytest_specdec.report.exports.share import as_share
@@ -46,8 +47,9 @@ def write_reports(summary: Summary, store: Store) -> None:
         for suffix, render in _TABLE_FORMATS.items():
             derived[f"tables/{table.name}.{suffix}"] = render(table).encode()
     derived |= {"report.md": as_report(page).encode(), "report.html": as_html(page).encode()}
-    for opening in page.openings[:1]:
-        derived["share.md"] = as_share(summary, opening).encode()
+    latest = summary.of_the_latest_run
+    for opening in openings(latest)[:1]:
+        derived["share.md"] = as_share(latest, opening).encode()
     _replace_derived(store, derived)
 
 

@@ -181,6 +181,7 @@ class Measure(Table):
     threads: Count | None = None
     timeout: Seconds | None = None
     resync_every: Count = 8
+    seed: int = 0  # of the sequence that looks for faults of state
     timing: Literal["auto", "slices", "replies"] = "auto"  # "slices" is the same as "auto"
 
 

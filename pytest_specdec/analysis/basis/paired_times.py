@@ -86,12 +86,6 @@ class PairedTimes:
             noise = min(noise, at_worst, key=Noise.half_width)  # two hardly show their luck
         return replace(ratio, noise=noise)
 
-    def estimate(self) -> LogRatio:
-        """Over launches only where they show more noise, so that a short run has an interval."""
-        turns, launches = self.over_turns(), self.over_launches()
-        shows_luck = launches.noise.variance > turns.noise.variance
-        return launches if shows_luck and self.launches >= MIN_LAUNCHES else turns
-
     @property
     def _influence(self) -> Floats:
         """Each piece's share of the error in the log ratio, by the delta method."""

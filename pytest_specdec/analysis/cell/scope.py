@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_specdec.records import Entry, Launch, Run
+from pytest_specdec.records.findings import IMAGES, SHARED_CONTEXT, SLEEP, Coverage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +17,7 @@ class Scope:
 
 
 def scope_of(entry: Entry, run: Run) -> Scope:
-    """Of the replies whose output was checked."""
+    """Of the replies whose output was checked, and of the seeded sequence."""
     checked = {(own.block, own.prompt): own.checked for own in run.audits if not own.error}
     records = [
         (record, tokens)
@@ -24,17 +25,19 @@ def scope_of(entry: Entry, run: Run) -> Scope:
         if (tokens := checked.get((record.block, record.prompt)))
     ]
     launch = run.launches[-1] if run.launches else Launch()
-    users = max((record.users for record, _ in records), default=1)
-    untried = [f"{launch.slots} users at once"] if (launch.slots or 1) > users else []
+    sequence = entry.coverage or Coverage(probes=0)
+    users = max([sequence.users, *(record.users for record, _ in records)])
+    features = [f"{launch.slots} users at once"] if (launch.slots or 1) > users else []
     if not any(record.media for record in run.records):
-        untried += [{"vision": "images"}.get(name, name) for name in launch.media]
-    untried += ["sleep"] if launch.sleeps_after_s else []
+        features += [IMAGES if name == "vision" else name for name in launch.media]
+    features += [SLEEP] * bool(launch.sleeps_after_s) + [SHARED_CONTEXT] * launch.shares_context
+    depths = (record.depth + tokens for record, tokens in records if record.depth)
     return Scope(
         tokens=sum(tokens for _, tokens in records),
-        depth=max((record.depth + tokens for record, tokens in records if record.depth), default=0),
+        depth=max([sequence.depth, *depths]),
         ctx=launch.ctx,
         users=users,
-        untried=[*untried, *entry.turns_on],
+        untried=[name for name in (*features, *entry.turns_on) if name not in sequence.covered],
     )
 
 

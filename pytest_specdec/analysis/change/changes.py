@@ -89,13 +89,20 @@ class Changes:
             base_ms, ms = _decode_ms(record, base)
             return base_ms / speedup, ms
 
+        def prefill_ms(record: Record, base: Record) -> tuple[float, float]:
+            return stored.prefill[record.content] * base.prompt_ms, record.prompt_ms
+
         pairs = [pair for pair in usable(pairs) if pair[0].content in stored.prompts]
+        read_alike = [
+            (a, b) for a, b in pairs if a.content in stored.prefill and a.prompt_n == b.prompt_n
+        ]
         numbers, is_short = _launch_numbers(pairs), stored.launches < _ENOUGH_STORED_LAUNCHES
         return cls(
             launch=np.array([numbers[record.launch] for record, _ in pairs]),
             rounds=_times(_first_of_each(pairs), numbers, rounds),
             decode=_times(pairs, numbers, decode_ms) if timed else None,
             timed_rounds=np.array([record.rounds for record, _ in pairs]),
+            prefill=_times(read_alike, numbers, prefill_ms) if timed else None,
             across_runs=True,
             stored_noise=Noise(stored.variance),
             stored_launches=stored.launches if is_short else math.inf,
@@ -125,7 +132,7 @@ class Changes:
             speed=decode + (waiting or LogRatio()),
             round_speed=decode.value - acceptance.value,
             waiting=waiting,
-            prefill=self.prefill.until(launches).over_launches() if self.prefill else None,
+            prefill=self._with_stored_noise(self.prefill.until(launches)) if self.prefill else None,
             rounds=int(self.timed_rounds[self.launch < launches].sum()),
             one_core=self.one_core,
             threads=self.threads,

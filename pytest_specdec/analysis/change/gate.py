@@ -10,12 +10,12 @@ from pytest_specdec.analysis.basis.sample import paired
 from pytest_specdec.analysis.cell.resources import telemetry_of
 from pytest_specdec.analysis.cell.result import CellResult, LoadRun, audited, cell_result, runs_of
 from pytest_specdec.analysis.change.changes import Changes
-from pytest_specdec.analysis.change.gate_rule import PASSES, GateCell, judge_group
+from pytest_specdec.analysis.change.gate_rule import PASSES, Cause, GateCell, judge_group
 from pytest_specdec.analysis.change.stored import differences, pairs_of
 from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED
 from pytest_specdec.analysis.faults.findings import errors_of_one_side
 from pytest_specdec.records import Entry, Failure, Finding, GateRule, StoredBaseline, StoredCell
-from pytest_specdec.records.findings import OF_STATE, PROBES_STOPPED
+from pytest_specdec.records.findings import OF_STATE
 
 _KNOWN_BEFORE = (
     "metric",
@@ -25,6 +25,7 @@ _KNOWN_BEFORE = (
     "new_alpha",
     "output",
     "scope",
+    "steps",
     "findings",
     "doubt",
     "drafting_stopped",
@@ -69,7 +70,7 @@ def gate_group(
         findings = _new_findings(results["new", name], results.get(("old", name)))
         cells[name] = replace(cell, findings=cell.findings + findings)
         cells[name] = _as_settled(cells[name], results["new", name].entry)
-        if PROBES_STOPPED in findings and cells[name].verdict in PASSES:
+        if any(own.kind == "unconfirmed" for own in findings) and cells[name].verdict in PASSES:
             cells[name] = replace(cells[name], verdict="inconclusive")
     return [_like_its_baseline(cell, cells.get(baseline)) for cell in cells.values()]
 
@@ -131,6 +132,8 @@ def _incomplete(name: str, message: str, findings: list[Finding]) -> _Case:
 
 def _not_comparable(new: CellResult, why_not_old: str | None, old_failed: bool) -> _Case | None:
     cell = GateCell(id=new.id, verdict="inconclusive", output=new.lossless)
+    if new.entry.coverage and new.faults and new.status != "ok":  # the sequence needs no timing
+        return _Case(_with_faults(cell, new, []))
     if new.entry.state == "unfinished":
         return _Case(replace(cell, notes=["The gate stopped before this cell was finished."]))
     if new.is_incomplete:
@@ -142,7 +145,7 @@ def _not_comparable(new: CellResult, why_not_old: str | None, old_failed: bool) 
         cell = replace(cell, cause="broken") if new.broke_down and not old_failed else cell
         return _Case(replace(cell, notes=[f"Not compared: {why_not_old}.{now}"]))
     if new.status != "ok":
-        note = f"It ran on the old build. On the new one it is {new.status}: {new.reason}"
+        note = f"On the new build alone, it is {new.status}: {new.reason}"
         return _Case(replace(cell, verdict="regressed", cause="broken", notes=[note]))
     return None
 
@@ -170,7 +173,10 @@ def _with_faults(cell: GateCell, new: CellResult, old: list[Finding]) -> GateCel
     fresh = {finding.kind for finding in new.faults} - {finding.kind for finding in old}
     if new.broke_down:
         return replace(cell, cause="broken")
-    return replace(cell, cause=cell.cause or "broken") if fresh else cell
+    cause: Cause = (
+        "output" if "history" in fresh else "counts" if fresh <= set(OF_STATE) else "broken"
+    )
+    return replace(cell, cause=cell.cause or cause) if fresh else cell
 
 
 def _with_lost_requests(cell: GateCell, lost: list[Failure]) -> GateCell:
@@ -222,9 +228,12 @@ def _against_live(new: CellResult, old: CellResult | None, load: LoadRun) -> _Ca
         new_alpha=new.alpha_pooled,
         prompts=len(pairs),
         scope=new.scope,
+        steps=new.entry.coverage.probes if new.entry.coverage else 0,
     )
     cell = _with_faults(_with_output(cell, new, old.lossless), new, old.faults)
     cell = _with_lost_requests(cell, [] if new.broke_down else errors_of_one_side(new_run, old_run))
+    if old.broke_down:
+        cell = replace(cell, notes=[*cell.notes, f"On the old build: {old.faults[0].message}"])
     accepted = sum(before.draft_n_accepted for _, before in pairs)
     cell = _with_drafts(cell, new, bool(old.draft_n), accepted)
     one_thread = new_run.config.one_thread and old_run.config.one_thread

@@ -21,6 +21,7 @@ THREADS_MARGIN = 0.15  # the loss that a pass must rule out there, where timing 
 _ENOUGH_ROUNDS = 300  # for a pass before the last launch, so that stalls have had their chance
 _MISSED_STALLS = 1.6  # with so many expected, none comes in one run of five
 
+_LEAST_STORED_PROMPTS = 3  # in common with a stored baseline, for a pass
 PASSES = ("unchanged", "improved")
 Verdict = Literal["regressed", "improved", "unchanged", "inconclusive", "incomplete"]
 Cause = Literal[
@@ -30,6 +31,7 @@ Cause = Literal[
     "prefill",
     "waiting",
     "threads",
+    "counts",
     "output",
     "broken",
 ]
@@ -67,6 +69,7 @@ class GateCell:
     new_alpha: float | None = None
     output: str | None = None
     scope: Scope = field(default_factory=Scope)
+    steps: int = 0  # of the seeded sequence, that both builds answered
     drafting_stopped: bool = False
     features_gained: list[str] = field(default_factory=list)  # CPU features of the new build alone
     features_lost: list[str] = field(default_factory=list)
@@ -154,7 +157,8 @@ def _wholly_lost(look: Look, tolerance: float) -> set[str]:
     Only the last look goes by this, so it can only turn an undecided gate into a Hold.
     """
     ratios = {test: getattr(look, test) for test in _LEVELS}
-    if look.threads:  # the luck of a launch can be a fifth
+    if look.threads:
+        ratios["threaded prefill"] = look.threads.prefill
         ratios["threads"] = look.threads.speed + LogRatio(0, WORST_LAUNCH_SHIFT)
     return {
         test
@@ -174,7 +178,7 @@ def _cause(
     if is_slower and look.acceptance.value < half:
         return "acceptance"
     if "speed" not in worse:
-        return "prefill" if "prefill" in worse else None
+        return "prefill" if worse & {"prefill", "threaded prefill"} else None
     if look.waiting and look.waiting.value < half:
         return "waiting"
     if not drafts or (baseline and _slowed_too(baseline.speed, look, tolerance)):
@@ -198,7 +202,10 @@ def _scales_worse(look: Look, rule: GateRule) -> bool:
 
 
 def _threads_hold(threads: Threads | None, tolerance: float) -> bool:
-    return threads is None or _rules_out(threads.speed, max(THREADS_MARGIN, tolerance))
+    if threads is None:
+        return True
+    margin = max(THREADS_MARGIN, tolerance)
+    return _rules_out(threads.speed, margin) and threads.prefill.change > -2 * margin
 
 
 def _slowed_too(baseline: LogRatio, look: Look, tolerance: float) -> bool:
@@ -207,17 +214,19 @@ def _slowed_too(baseline: LogRatio, look: Look, tolerance: float) -> bool:
 
 
 def _pass(look: Look, better: set[str], tolerance: float, final: bool) -> Verdict | None:
-    if not (
-        _prefill_holds(look.prefill, tolerance, final) and _threads_hold(look.threads, tolerance)
-    ):
+    needs_times = not (look.across_runs and final)  # they have had every chance to fail it
+    if needs_times and not _prefill_holds(look.prefill, tolerance, final):
+        return None
+    if not _threads_hold(look.threads, tolerance):
         return None
     if 0 < look.rounds < _ENOUGH_ROUNDS and not final:
         return None
-    if look.across_runs and not _rules_out(look.acceptance, tolerance):
+    counts_hold = look.prompts >= _LEAST_STORED_PROMPTS and _rules_out(look.acceptance, tolerance)
+    if look.across_runs and not counts_hold:
         return None
     if "speed" in better:
         return "improved"
-    if look.across_runs and final:  # its speed has had every chance to fail it
+    if not needs_times:
         return "unchanged"
     may_yet_improve = look.speed.change > tolerance and not final
     return "unchanged" if _rules_out(look.speed, tolerance) and not may_yet_improve else None
@@ -263,7 +272,7 @@ def _evidence(look: Look, drafts: bool, tolerance: float) -> list[Evidence]:
     tests = []
     if look.round_speed is not None and not look.across_runs:
         tests.append((look.speed, look.requests, "requests", "in speed"))
-    if look.prefill:
+    if look.prefill and not look.across_runs:
         tests.append((look.prefill, look.requests, "requests", "in prefill speed"))
     if drafts:
         tests.append((look.acceptance, look.prompts, "prompts", "in tokens per round"))
@@ -319,9 +328,17 @@ def _figures(name: str, look: Look) -> GateCell:
         launches=look.launches,
         prompts=look.requests,
     )
+    if look.threads and look.prefill and _seems_threaded(look.threads.prefill, look.prefill):
+        slower = LogRatio(-look.threads.prefill.value, look.threads.prefill.noise)
+        cell = replace(cell, ttft_change=slower.change, ttft_change_ci=_interval(slower))
     if look.threads and (interval := _interval(look.threads.speed)):
         return replace(cell, threads_change=look.threads.speed.change, threads_change_ci=interval)
     return cell
+
+
+def _seems_threaded(with_threads: LogRatio, on_one: LogRatio) -> bool:
+    """The prefill is clearly slower with all threads than it is with one."""
+    return with_threads.value + with_threads.noise.half_width() < min(0, on_one.value)
 
 
 def _interval(ratio: LogRatio) -> Interval | None:

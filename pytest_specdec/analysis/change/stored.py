@@ -89,8 +89,14 @@ def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
         variance=min(noise.variance, 1.0),
         launches=sample.launches,
         alpha=result.alpha_pooled,
+        prefill={} if result.is_baseline else _prefill_ratios(pairs),
         replies=replies if result.is_baseline else {},
     )
+
+
+def _prefill_ratios(pairs: list[Pair]) -> dict[str, float]:
+    alike = (pair for pair in pairs if pair[0].prompt_n == pair[1].prompt_n and pair[1].prompt_ms)
+    return {own.content: round(own.prompt_ms / base.prompt_ms, 3) for own, base in alike}
 
 
 def _digests(record: Record) -> dict[str, str]:

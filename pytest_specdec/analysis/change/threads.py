@@ -13,7 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Noise
-from pytest_specdec.analysis.basis.paired_times import LAUNCH_SHIFT, LogRatio
+from pytest_specdec.analysis.basis.paired_times import (
+    LAUNCH_SHIFT,
+    WORST_LAUNCH_SHIFT,
+    LogRatio,
+    PairedTimes,
+)
 from pytest_specdec.analysis.basis.sample import Pair
 
 _LEAST_ROUNDS = 8
@@ -23,6 +28,7 @@ _Z = 1.96
 @dataclass(frozen=True)
 class Threads:
     speed: LogRatio
+    prefill: LogRatio
     rounds: int
     by_launch: list[float]  # the log of the gain in speed
 
@@ -37,7 +43,9 @@ class Threads:
         for own in rounds:
             gains[own.launch].append(own.gain)
         speed = _median([own.gain for own in rounds], len(gains))
-        return cls(speed, len(rounds), [float(np.median(own)) for own in gains.values()])
+        rows = ((0, turn, old.prompt_ms, new.prompt_ms) for turn, (new, old) in enumerate(pairs))
+        prefill = PairedTimes.of(rows).over_turns() + LogRatio(0, WORST_LAUNCH_SHIFT)
+        return cls(speed, prefill, len(rounds), [float(np.median(own)) for own in gains.values()])
 
 
 class _Round(NamedTuple):

@@ -16,7 +16,6 @@ from pytest_specdec.records import Finding, Record
 
 ENOUGH_ACCEPTED = 8  # tokens in one reply, for their absence from another to mean something
 _LONG_ENOUGH = 20  # tokens, so that there was room for a draft
-_DEEP = 1000  # tokens
 _BARREN_ROUNDS = 150  # with nothing accepted, which is more than a hard text explains
 
 
@@ -38,22 +37,6 @@ def stops_being_accepted(records: Sequence[Record]) -> Iterator[Finding]:
         shares_a_domain = {r.domain for r in inside} & {r.domain for r in outside}
         if is_barren and shares_a_domain and 2 * working >= len(outside):
             yield _finding(found, drafted)
-
-
-def stops_on_the_same_reply(fresh: Record, records: Sequence[Record]) -> Iterator[Finding]:
-    """Any drafter that guessed a reply on a fresh server can guess it again."""
-    if fresh.tokens and fresh.draft_n_accepted >= ENOUGH_ACCEPTED:
-        same = [record for record in records if record.tokens == fresh.tokens]
-        if found := _places(same, lambda record: not record.draft_n_accepted):
-            yield _finding(found, same)
-
-
-def silent_beyond(fresh: Record, records: Sequence[Record]) -> int | None:
-    """The depth from which no reply had a draft accepted, though a fresh server's had many."""
-    judged = [record for record in records if _had_room(record)]
-    working = max(r.depth for r in [fresh, *judged] if r.draft_n_accepted or r is fresh)
-    beyond = [record.depth for record in judged if record.depth > max(_DEEP, working)]
-    return min(beyond) if beyond and fresh.draft_n_accepted >= ENOUGH_ACCEPTED else None
 
 
 def _had_room(record: Record) -> bool:

@@ -1,11 +1,11 @@
 """Whether a server grows while it does one thing over and over."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from pytest_specdec.analysis.basis.sample import Pair
-from pytest_specdec.records import Finding, Record
+from pytest_specdec.records import Record
 
 _LEAK_MIB = 0.5
 WINDOW = 8  # steps
@@ -15,15 +15,10 @@ def is_growing(records: Sequence[Record]) -> bool:
     return _growth(records) >= _LEAK_MIB
 
 
-def memory_growth(pairs: Sequence[Pair], step: str) -> Iterator[Finding]:
+def leak(pairs: Sequence[Pair]) -> float:
+    """MiB in each step, if that is clearly more than on the other server. Else 0."""
     ours, theirs = _growth([own for own, _ in pairs]), _growth([base for _, base in pairs])
-    if len(pairs) > WINDOW and ours >= 2 * max(0, theirs) + _LEAK_MIB:
-        yield Finding(
-            "memory-growth",
-            f"The server grows by {ours:.1f} MiB with each {step}, still after {len(pairs) - 1}, "
-            "and the baseline doesn't. Restart it now and then, and report it.",
-            fails=True,
-        )
+    return ours if len(pairs) > WINDOW and ours >= 2 * max(0, theirs) + _LEAK_MIB else 0
 
 
 def _growth(records: Sequence[Record]) -> float:

@@ -1,7 +1,7 @@
 """The verdict of the health probes on one cell."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
@@ -23,16 +23,15 @@ def soundness(coverage: Coverage | None, findings: Sequence[Finding]) -> Soundne
         return Soundness("fault")
     if not (coverage and coverage.probes):
         return Soundness("unproven")
-    probes = Evidence(
-        count=coverage.probes,
-        of="probes",
-        fault="a fault that takes one or two earlier requests, of up to {}",
-        smallest=coverage.longest,
-        unit="tokens",
-    )
-    evidence = [probes]
-    if coverage.depth:
-        deep = replace(probes, fault="a fault in a context of up to {}", smallest=coverage.depth)
-        evidence.insert(0, deep)
-    is_partial = any(finding.kind == "unprobed" for finding in findings)
+    fault = "a fault in a context of up to {}"
+    evidence = [
+        Evidence(
+            count=coverage.probes,
+            of="requests",
+            fault=fault,
+            smallest=coverage.depth,
+            unit="tokens",
+        )
+    ]
+    is_partial = any(finding.kind in ("unprobed", "unconfirmed") for finding in findings)
     return Soundness("unproven" if is_partial else "sound", evidence)

@@ -1,5 +1,6 @@
 """Does the client receive what the tokens say? A server can damage a reply after drawing it."""
 
+import re
 from collections import Counter
 
 from pytest_specdec.analysis.basis.sample import shared_length
@@ -27,6 +28,9 @@ def damaged_part(reply: Reply, base: Reply, spelt: str, body: str) -> Divergence
     for name in ("text", "reasoning"):
         if not _is_spelt_by(reply.received[name], spelt):
             return damage(name, reply.received[name], spelt)
+    names = re.findall(r"^([^(\n]*)\(", reply.received["tool calls"], re.MULTILINE)
+    if any(name not in spelt for name in names):
+        return damage("tool calls", reply.received["tool calls"], base.received["tool calls"])
     if (place := _opening_part(reply)) != _opening_part(base) and _open_alike(reply, base):
         return damage(place, reply.received[place], base.received[place])
     said = reply.received["reasoning"] + reply.received["text"]

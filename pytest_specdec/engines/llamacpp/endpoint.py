@@ -17,11 +17,17 @@ from pytest_specdec.engines.llamacpp import log
 from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.identity import fingerprint
 from pytest_specdec.engines.llamacpp.invocation import Invocation
-from pytest_specdec.engines.llamacpp.state import media_of, sleeps_after, unprobed_features
+from pytest_specdec.engines.llamacpp.state import (
+    media_of,
+    shares_context,
+    sleeps_after,
+    unprobed_features,
+)
 from pytest_specdec.engines.llamacpp.written_files import OUTPUTS, on_copies
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.errors import (
     NoMemoryError,
+    RequestError,
     ServerError,
     SpecdecError,
     UnsupportedError,
@@ -98,7 +104,8 @@ def _start_error(invocation: Invocation, error: Exception, said: str) -> Excepti
     if why and invocation.may_be_absent:
         what = f"this {invocation.kind.name} drafter" if invocation.kind else "this target"
         return UnsupportedError(f"this build can't run {what}: {why}")
-    message = f"the server didn't start: {error}. Its log says: {log.likely_cause(said)}\n"
+    what = "failed on its first request" if isinstance(error, RequestError) else "didn't start"
+    message = f"the server {what}: {error}. Its log says: {log.likely_cause(said)}\n"
     command = f"Command: {command_line(hidden(invocation.command))}"
     if isinstance(error, NoMemoryError) or log.out_of_memory(said):
         remedy = "It ran out of memory. Lower the context, use a smaller quant, or add --fit on."
@@ -216,6 +223,7 @@ class Launched(Client):
             token_ms=1000 * self.round_s or None,
             ctx=context_of(properties),
             slots=slots_of(properties),
+            shares_context=shares_context(invocation.given, slots_of(properties)),
             media=media_of(properties),
             sleeps_after_s=sleeps_after(invocation.given),
             gpu_layers=log.gpu_layers(said),

@@ -7,7 +7,6 @@ from pytest_specdec.engines.llamacpp.arguments import Arguments
 
 # Each with its flags, and the values that leave it off.
 _UNPROBED = {
-    "a full shared context": (("--kv-unified", "-kvu"), ("0", "false", "off")),
     "saved slots": (("--slot-save-path",), ()),
     "cache reuse": (("--cache-reuse",), ("0",)),
     "context shift": (("--context-shift",), ()),
@@ -35,3 +34,9 @@ def media_of(properties: Mapping[str, Any]) -> list[str]:
     if not isinstance(taken, dict):
         return []
     return [name for name in ("vision", "audio") if taken.get(name)]
+
+
+def shares_context(given: Arguments, slots: int | None) -> bool:
+    """A server that chooses the number of slots itself also gives them one cache."""
+    is_asked = given.has("--kv-unified", "-kvu") or (given.number("-np", "--parallel") or -1) < 0
+    return (slots or 1) > 1 and is_asked and not given.has("--no-kv-unified", "-no-kvu")

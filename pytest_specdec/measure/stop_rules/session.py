@@ -11,26 +11,42 @@ from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import Work
 from pytest_specdec.measure.one_core import why_not_on_one_core
+from pytest_specdec.measure.sequence.hunt import Hunt
 from pytest_specdec.measure.stop_rules.walk import Reach, Walk
 from pytest_specdec.measure.timings import Block, WayOfTiming, on_one_core, side_by_side
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records.traffic import CHARS_PER_TOKEN
 
 _USERS_SHARE, _DEEPER_SHARE = 0.25, 0.4  # of the time, where there is more to do than the turns
+_SEQUENCE_SHARE = 0.05  # for each server
 _FEW_CPUS = 4  # with more, one thread says too little of how the user's server runs
 _WAVES = 3  # for each number of users
 _SHORT_CHARS = 4000  # of a request in a wave, so that no slot has a long context to read
 
 
 def through_the_session(
-    group: Group, reach: Reach, seconds: float, seed: int = 0, forks: bool = True
+    group: Group,
+    reach: Reach,
+    seconds: float,
+    seed: int = 0,
+    forks: bool = True,
+    hunts: Sequence[Hunt] = (),
 ) -> Iterator[Work]:
     end, arms = time.monotonic() + seconds, group.cells or group.arms
     if not any(arm.lacking() for arm in arms) and not _lacks_waves(arms, reach):
         return
 
+    def play_sequences(arm: Arm) -> None:
+        for hunt in hunts:
+            hunt.play_on(arm, _SEQUENCE_SHARE * seconds / len(hunts))
+
     def launch(timing: WayOfTiming, share: float, turns: bool, users: bool) -> Work:
-        def blocks(left: Callable[[], float]) -> Iterator[Block]:
+        def blocks(in_the_launch: Callable[[], float]) -> Iterator[Block]:
+            owed = min(sum(hunt.seconds_owed for hunt in hunts), _USERS_SHARE * seconds)
+
+            def left() -> float:
+                return in_the_launch() - owed
+
             for_waves = _USERS_SHARE * left() * (turns and users)
             if turns:
                 yield from _turns(Walk(group, reach, seed), reach, lambda: left() - for_waves)
@@ -38,7 +54,7 @@ def through_the_session(
                 yield from in_time(waves(group.prompts, reach.users), left)
 
         work = Work.for_all(arms, [], share * (end - time.monotonic()), timing)
-        return replace(work, choose=blocks, forks=forks)
+        return replace(work, choose=blocks, forks=forks, first=play_sequences)
 
     has_waves = _lacks_waves(arms, reach)
     if can_share_a_core(group):

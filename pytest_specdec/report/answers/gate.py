@@ -50,10 +50,15 @@ def gate_headline(gate: GateResult) -> str:
 
 
 def _what_is_worse(cell: GateCell) -> str:
+    if cell.lossy_on_both and not cell.cause:
+        return "speculation changes the output, as it did on the old build."
     if cell.drafting_stopped:
         return "drafting stopped."
-    if cell.cause == "broken" and (faults := [own for own in cell.findings if own.fails]):
-        return f"{CAUSES['broken']}. {fault_headline(faults[0])}"
+    faults = [own for own in cell.findings if own.fails]
+    if cell.cause in ("broken", "output", "counts") and faults:
+        return f"{CAUSES[cell.cause]}. {fault_headline(faults[0])}"
+    if cell.cause == "broken" and cell.notes:
+        return f"{CAUSES[cell.cause]}. {brief(cell.notes[0])}"
     figures = {
         "prefill": ("the time to the first token", cell.ttft_change, cell.ttft_change_ci),
         "threads": ("speed with all threads", cell.threads_change, cell.threads_change_ci),
@@ -80,11 +85,11 @@ def _doubt(cell: GateCell, tolerance: float) -> str:
 
 
 def _ship(gate: GateResult) -> str:
-    if any(cell.lossy_on_both for cell in gate.cells):
-        return "Ship. The new build is no worse, but speculation is lossy on both."
     parts = ["Ship. The new build is no worse."]
     if gate.stored:
         parts = ["Ship. The new build's counts and output are no worse."]
+    if all(cell.new_alpha is None for cell in gate.cells):
+        parts.append("No speculation was tested.")
     if faster := [cell for cell in gate.cells if cell.verdict == "improved"]:
         parts.append(f"It is faster in {_named(faster)}.")
     if any(cell.threads_change_ci for cell in gate.cells):
@@ -129,6 +134,8 @@ def _next_step(worst_first: list[GateCell], asked: Asked) -> Step:
     if worst.verdict == "regressed":
         text = "Keep the old build, and paste share.md into a bug report. This tests it again."
         return Step(text, again(asked, "-k", worst.id, verb="gate"))
+    if worst.lossy_on_both:
+        return Step("Turn that speculation off, and run the gate again.")
     if worst.verdict in PASSES:
         text = "Switch to the new build. This saves the run, to gate a later build against."
         return Step(text, saving_a_baseline(asked))

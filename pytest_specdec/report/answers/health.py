@@ -1,7 +1,5 @@
 """The answer of the health probes."""
 
-from dataclasses import replace
-
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.records import Asked
@@ -43,9 +41,7 @@ def _headline(probed: list[CellResult]) -> str:
 def _safety(probed: list[CellResult]) -> Safety:
     if not probed:
         return NOT_COMPARED
-    if any(fault.kind == "history" for cell in probed for fault in cell.faults):
-        return Safety("unsafe", "The output is not safe: it can depend on earlier requests.")
-    replies = safety_of(*map(_with_probed_scope, probed))
+    replies = safety_of(*probed)
     if replies.verdict == "safe" and _skipped(probed):
         return Safety("unknown", "No probe that ran changed the output, but one that didn't might.")
     return replies
@@ -95,11 +91,3 @@ def _skipped(probed: list[CellResult]) -> list[Fact]:
         for finding in cell.findings
         if finding.kind == "unprobed"
     ]
-
-
-def _with_probed_scope(cell: CellResult) -> CellResult:
-    """The probes try what an ordinary run leaves out, and name what they skip."""
-    depth = cell.entry.coverage.depth if cell.entry.coverage else 0
-    users = 2 if cell.entry.coverage else 1  # one of the stresses is a second request
-    scope = replace(cell.scope, depth=max(depth, cell.scope.depth), users=users, untried=[])
-    return replace(cell, scope=scope)

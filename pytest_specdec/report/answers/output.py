@@ -25,6 +25,8 @@ def safety_of(*cells: CellResult) -> Safety:
     """The worst of them."""
     if any(fault.kind == "lossy-by-design" for cell in cells for fault in cell.faults):
         return Safety("unsafe", "The output is not safe: this way of accepting drafts changes it.")
+    if any(fault.kind == "history" for cell in cells for fault in cell.faults):
+        return Safety("unsafe", "The output is not safe: it goes wrong in some situations.")
     judged = [cell for cell in cells if cell.losslessness]
     verdicts = {str(cell.lossless) for cell in judged}
     if failed := next((verdict for verdict in _SAFETY if verdict in verdicts), None):

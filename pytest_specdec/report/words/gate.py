@@ -18,6 +18,7 @@ CAUSES = {
     "prefill": "the first token takes longer",
     "waiting": "requests wait longer, outside the server's own clock",
     "threads": "rounds got slower with several threads, and not with one",
+    "counts": "it caches or drafts worse in some situations",
     "output": "the output changed by more than rounding explains",
     "broken": "it no longer runs as it did",
 }

@@ -1,0 +1,186 @@
+"""Where two servers went differently through one sequence of requests, in anything but time.
+
+Two sound builds part at near-ties, and their counts follow. So counts are compared only where the
+replies were the same, and only a clear loss is a suspect.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal, cast
+
+from pytest_specdec.analysis.basis.sample import Pair
+from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED
+from pytest_specdec.analysis.faults.memory import leak
+from pytest_specdec.records import Record
+
+_LEAST_REREAD = 16  # tokens
+_LEAST_OVERLAPS, _NEARLY_ALL, _FEW = 5, 0.8, 0.2
+_LEAST_MISCOUNT, _LEAST_WASTED = 2, 40  # tokens
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """In place of a reply."""
+
+    cause: Literal["error", "crash", "hang"]
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exchange:
+    """One request. A reply's `content` is the same for equal requests."""
+
+    what: str
+    ours: Record | Trouble
+    theirs: Record | Trouble | None  # None if the other server didn't get to it
+    repeats: str = ""
+    may_fail: bool = False
+
+    @property
+    def pair(self) -> Pair | None:
+        is_whole = isinstance(self.ours, Record) and isinstance(self.theirs, Record)
+        return cast(Pair, (self.ours, self.theirs)) if is_whole else None
+
+
+@dataclass(frozen=True)
+class Suspect:
+    kind: str  # of the finding
+    at: int  # the exchange that shows it
+    text: str  # completes "For that request, ..."
+    is_certain: bool = False  # or it has to show again on fresh servers
+
+
+def suspects(
+    exchanges: Sequence[Exchange],
+    other: str,
+    other_drafts: bool,
+    remembers: bool,
+    same_defaults: bool,
+) -> list[Suspect]:
+    """The first of each kind. `other` names the second server, which drafts in a gate."""
+    pairs = {at: pair for at, own in enumerate(exchanges) if (pair := own.pair)}
+    alike = {at: pair for at, pair in pairs.items() if _is_alike(*pair)}
+    if remembers:  # its drafts depend on every earlier reply
+        parted = min(pairs.keys() - alike.keys(), default=len(exchanges))
+        comparable = {at: pair for at, pair in alike.items() if at < parted}
+    else:
+        comparable = alike
+    found = [*_troubles(exchanges, other), *_read_again(pairs, other), *_overlaps(pairs, other)]
+    if other_drafts:
+        found += _fewer_drafts(comparable, other)
+        found += _other_drafts(comparable, other) if same_defaults else []
+    else:
+        found += _stops_on_the_same_reply(pairs)
+    found += _leaks(exchanges)
+    return list({suspect.kind: suspect for suspect in reversed(found)}.values())[::-1]
+
+
+def _is_alike(ours: Record, theirs: Record) -> bool:
+    """The order of overlapping requests differs from run to run, and so may their counts."""
+    is_plain = ours.users == 1 and not (ours.truncated or ours.uncounted or theirs.uncounted)
+    return is_plain and _wrote_the_same(ours, theirs)
+
+
+def _wrote_the_same(one: Record, other: Record) -> bool:
+    return (one.tokens or one.text) == (other.tokens or other.text)
+
+
+def _troubles(exchanges: Sequence[Exchange], other: str) -> Iterator[Suspect]:
+    for at, exchange in enumerate(exchanges):
+        ours, theirs = exchange.ours, exchange.theirs
+        if not isinstance(ours, Trouble):
+            continue
+        is_refusal = ours.cause == "error"
+        is_shared = isinstance(theirs, Trouble) and (is_refusal or theirs.cause != "error")
+        if not (is_shared or (is_refusal and (exchange.may_fail or theirs is None))):
+            verb = {"error": "gave an error", "crash": "crashed", "hang": "hung"}[ours.cause]
+            unlike = f", and {other} didn't" if theirs else ""
+            yield Suspect("errors", at, f"the server {verb}{unlike}", is_certain=True)
+
+
+def _read_again(pairs: Mapping[int, Pair], other: str) -> Iterator[Suspect]:
+    for at, (ours, theirs) in pairs.items():
+        before = pairs.get(at - 1)
+        goes_on = before and ours.conversation and before[0].conversation == ours.conversation
+        lost = theirs.cache_n - ours.cache_n
+        if (
+            before
+            and goes_on
+            and _wrote_the_same(*before)
+            and lost >= max(_LEAST_REREAD, theirs.prompt_n / 2)
+        ):
+            yield Suspect(
+                "cache-lost", at, f"it reads {lost:,} tokens again that {other} has cached"
+            )
+
+
+def _fewer_drafts(pairs: Mapping[int, Pair], other: str) -> Iterator[Suspect]:
+    for at, (ours, theirs) in pairs.items():
+        yield from _collapse(at, ours, theirs, f"on {other}")
+
+
+def _stops_on_the_same_reply(pairs: Mapping[int, Pair]) -> Iterator[Suspect]:
+    """Any drafter that guessed a reply once can guess it again."""
+    first: dict[str, Record] = {}
+    for at, (ours, _) in pairs.items():
+        if _is_alike(ours, earlier := first.setdefault(ours.content, ours)):
+            yield from _collapse(at, ours, earlier, "the first time")
+
+
+def _collapse(at: int, ours: Record, earlier: Record, where: str) -> Iterator[Suspect]:
+    then, now = earlier.draft_n_accepted, ours.draft_n_accepted
+    if then >= ENOUGH_ACCEPTED and not ours.draft_n:
+        yield Suspect(
+            "stops-drafting",
+            at,
+            f"it drafts nothing, where {then} drafted tokens were accepted {where}",
+        )
+    elif then >= ENOUGH_ACCEPTED and now <= then / 3:
+        yield Suspect(
+            "acceptance-collapse", at, f"{now} drafted tokens are accepted, and {then} were {where}"
+        )
+
+
+def _other_drafts(pairs: Mapping[int, Pair], other: str) -> Iterator[Suspect]:
+    """For the same replies, with the same settings."""
+    wasted, wasted_before = 0, 0
+    for at, (ours, theirs) in pairs.items():
+        now, then = ours.draft_n_accepted, theirs.draft_n_accepted
+        if (
+            ours.draft_n == theirs.draft_n
+            and now - then >= _LEAST_MISCOUNT
+            and ours.stop == "limit"
+        ):
+            text = (
+                f"it counts {now} accepted tokens for the same drafts and reply, and {other} {then}"
+            )
+            yield Suspect("miscounted", at, text)
+        wasted, wasted_before = wasted + ours.draft_n - now, wasted_before + theirs.draft_n - then
+        if wasted > 2 * wasted_before + _LEAST_WASTED:
+            text = f"it has drafted {wasted} tokens in vain by then, and {other} {wasted_before}"
+            yield Suspect("wasted-drafts", at, text)
+
+
+def _overlaps(pairs: Mapping[int, Pair], other: str) -> Iterator[Suspect]:
+    """Rounding changes some replies when requests overlap, on both servers. A fault picks one."""
+    alone = {pair[0].content: pair for pair in pairs.values() if pair[0].users == 1}
+    changed = {
+        at: [not _wrote_the_same(*own) for own in zip(pair, alone[pair[0].content], strict=True)]
+        for at, pair in pairs.items()
+        if pair[0].users > 1 and pair[0].content in alone
+    }
+    ours, theirs = (sum(own[side] for own in changed.values()) for side in (0, 1))
+    if ours >= max(_LEAST_OVERLAPS, _NEARLY_ALL * len(changed)) and theirs <= _FEW * len(changed):
+        text = f"{ours} of {len(changed)} replies differ from those to the same requests alone"
+        yield Suspect("history", max(changed), f"{text}, and {theirs} on {other}")
+
+
+def _leaks(exchanges: Sequence[Exchange]) -> Iterator[Suspect]:
+    for step, own in groupby(enumerate(exchanges), lambda item: item[1].repeats):
+        pairs = {at: pair for at, exchange in own if (pair := exchange.pair)}
+        if step and (mib := leak(list(pairs.values()))):
+            text = (
+                f"the server still grows by {mib:.1f} MiB with each {step}, after {len(pairs) - 1}"
+            )
+            yield Suspect("memory-growth", max(pairs), text, is_certain=True)
