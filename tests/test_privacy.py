@@ -77,3 +77,13 @@ def test_a_folder_whose_name_is_a_pattern_hides_nothing_else(lab):
     before = seen_by_git(lab)
     LocalFiles(lab.folder / "a*").write("report.md", b"")
     assert seen_by_git(lab) == before
+
+
+def test_a_file_of_the_users_with_one_of_our_names_is_not_replaced(lab):
+    lab.out = lab.folder
+    (lab.folder / "report.md").write_text("mine")
+    for _ in range(2):
+        status, output = lab.check("--", *DRAFTING)
+        assert status == 4
+        assert "report.md is not from a run of ours" in output
+    assert (lab.folder / "report.md").read_text() == "mine"

@@ -105,6 +105,13 @@ def test_a_script_whose_server_could_not_be_stopped_is_not_run(lab, line, remedy
     assert not Path("ran").exists()
 
 
+def test_ssh_is_not_run_since_the_servers_over_there_cannot_be_seen(lab):
+    write_script("ssh", "touch ran")
+    with pytest.raises(SuiteError, match="on that machine"):
+        launchers("./ssh -tt far ./restart.sh --port {port} -m target.gguf")
+    assert not Path("ran").exists()
+
+
 def test_what_a_script_puts_in_front_of_its_server_is_named(lab):
     write_script("taskset", 'shift 2; exec "$@"')
     write_script("run.sh", f"./taskset -c 0 {SERVER} --port 0")

@@ -107,7 +107,8 @@ def test_our_servers_do_not_count_and_one_that_starts_later_does(start):
 
 def test_vllm_and_a_renamed_server_are_servers_too(lab, start):
     engines.install(lab)
-    for command in (engines.PLAIN, [shutil.copy(PLAIN[0], "build/mine"), *PLAIN[1:]]):
+    mine = shutil.copy(PLAIN[0], "build/mine")
+    for command in (engines.PLAIN, [mine, *PLAIN[1:]], [mine, "-hf", "owner/model"]):
         assert running_servers.users_server() is None
         server = start(*command)
         assert f"process {server.pid}" in running_servers.users_server()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pytest_specdec.engines.llamacpp.locate import find_build
-from pytest_specdec.engines.llamacpp.written_files import Latch, on_copies
+from pytest_specdec.engines.llamacpp.written_files import Latch, OutOfReachError, on_copies
 from pytest_specdec.engines.vllm.command import Command
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.machine.process import ServerProcess
@@ -18,7 +18,7 @@ MINE = "1,000 lines of mine"
 WRITERS = "--log-file my.log --log_file my.log --slot-save-path . --log-prompts-dir prompts"
 # It reads its variables and then its flags, as the real one does.
 WRITING = """
-cat "${LLAMA_ARG_CHAT_TEMPLATE_FILE:-/dev/null}"
+cat "${LLAMA_ARG_API_KEY_FILE:-/dev/null}"
 : > "${LLAMA_ARG_LOG_FILE:-/dev/null}"
 for word; do
   case $flag in
@@ -84,6 +84,19 @@ def test_a_script_in_a_builds_place_that_names_a_log_is_refused():
         launchers("./my-llama-server -m target.gguf")
 
 
+ONLY_WHEN_SERVING = """case "$*" in *--help*|*--list-devices*) exec {0} "$@";; esac
+exec {0} --log-file my.log "$@"
+"""
+
+
+def test_a_script_that_names_a_log_only_when_it_serves_is_refused(lab):
+    write_script("run.sh", ONLY_WHEN_SERVING.format("./llama-server"))
+    words = "./run.sh --port {port} -m target.gguf --spec-type ngram-mod"
+    status, output = lab.check("--", *words.split())
+    assert status == 4
+    assert "--log-file is set inside a script" in output
+
+
 def test_a_container_gets_a_copy_mounted(lab, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
     typed = f"docker run -v .:/d -e LLAMA_ARG_LOG_FILE=/d/my.log image {WRITERS} -lcd /d/my.cache"
@@ -119,3 +132,14 @@ def test_a_real_server_leaves_them_alone(tiny, server, script):
     command = f"{program} --log-file my.log -m tiny.gguf -c 512 -t 1 --spec-type ngram-simple"
     write_script("run.sh", f"{program} --version\n{command} --host 127.0.0.1 --port 0")
     launch("./run.sh" if script else command)
+
+
+@pytest.mark.real
+def test_a_real_server_is_held_at_every_launch_of_a_script(tiny, server):
+    program = find_build(server, tiny.folder).binary
+    command = "./run.sh --port {port} -m tiny.gguf -c 512 -t 1 --spec-type ngram-simple"
+    write_script("run.sh", f'exec {program} "$@"')
+    launch(command)
+    write_script("run.sh", ONLY_WHEN_SERVING.format(program))
+    with pytest.raises(OutOfReachError):
+        launch(command)

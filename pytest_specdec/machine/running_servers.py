@@ -25,6 +25,7 @@ RUNNERS = ("docker", "podman", "nerdctl")
 # Forks and packages add to the name, as in ik-llama-server and llama-server-vulkan.
 _LLAMA_SERVER = re.compile(r"[\w.-]*llama[-_]server[\w-]*|llama")
 _OTHER_SERVER = re.compile(r"llama-swap[\w-]*|vllm|vllm\.entrypoints\.[\w.]+")
+_NAMES_A_MODEL = re.compile(r".*\.gguf|-hfr?|--hf-repo|--models-(dir|preset)")
 _INTERPRETER = re.compile(r"[Pp]ython[\d.]*|(ba|da|z)?sh")
 _SERVER_IMAGE = re.compile(r"llama[._-]?(cpp|server|swap)|vllm|\.gguf")
 # These do nothing but run the rest of their command.
@@ -115,7 +116,7 @@ def _serves(process: psutil.Process) -> bool:
     is_interpreted = bool(programs and _INTERPRETER.fullmatch(_name(programs[0])))
     if any(map(_names_any_server, programs[: 2 if is_interpreted else 1])):
         return True
-    if not any(word.endswith(".gguf") for word in words):
+    if not any(map(_NAMES_A_MODEL.fullmatch, words)):
         return False
     try:
         return any(one.status == psutil.CONN_LISTEN for one in process.net_connections("all"))

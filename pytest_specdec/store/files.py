@@ -67,6 +67,11 @@ class LocalFiles:
     def locked(self) -> Iterator[None]:
         """Held by the one run that may write here. The system frees it when that run dies."""
         with self._at(".lock") as path:
+            if theirs := privacy.file_of_the_users(self.root):
+                raise StoreError(
+                    f"{theirs} is not from a run of ours, and a run would replace it. "
+                    "Move it, or choose another folder for the results."
+                )
             self._prepare(path)
             lock = FileLock(path, mode=0o600)
             try:

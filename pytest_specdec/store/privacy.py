@@ -38,9 +38,22 @@ def make_room_for(file: Path, root: Path) -> None:
         _exclude(file)
 
 
+def file_of_the_users(root: Path) -> Path | None:
+    """One that a run would replace, in a folder that no run has had."""
+    was_used = any((root / name).exists() for name in (".lock", "cells/list.jsonl"))
+    if not root.is_dir() or was_used or _is_closed(root) or _runs_in(root):
+        return None
+    files = (path for path in sorted(root.iterdir()) if _EARLIER_FILE.fullmatch(path.name))
+    return next(files, None)
+
+
+def _runs_in(root: Path) -> list[Path]:
+    return [path for path in root.glob("runs/*") if _RUN.fullmatch(path.name)]
+
+
 def close_earlier_results(root: Path) -> None:
     """Earlier releases left theirs open."""
-    runs = [path for path in root.glob("runs/*") if _RUN.fullmatch(path.name)]
+    runs = _runs_in(root)
     if not runs or any(map(_is_closed, (root, root / "runs", root / "cells"))):
         return
     files = [path for path in root.iterdir() if _EARLIER_FILE.fullmatch(path.name)]

@@ -18,7 +18,14 @@ from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.identity import fingerprint
 from pytest_specdec.engines.llamacpp.invocation import Invocation
 from pytest_specdec.engines.llamacpp.state import media_of, sleeps_after, unprobed_features
-from pytest_specdec.engines.llamacpp.written_files import OUTPUTS, on_copies
+from pytest_specdec.engines.llamacpp.written_files import (
+    KEY_FILE,
+    OUTPUTS,
+    Latch,
+    OutOfReachError,
+    on_copies,
+    writer_of,
+)
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.errors import (
     NoMemoryError,
@@ -28,6 +35,7 @@ from pytest_specdec.errors import (
 )
 from pytest_specdec.keys import hidden, hidden_digest, shown_variables
 from pytest_specdec.machine.process import PORT, ServerProcess
+from pytest_specdec.machine.running_servers import only_serves
 from pytest_specdec.models.source import Model
 from pytest_specdec.records import Finding, Launch
 from pytest_specdec.records.runs import UNIDENTIFIED
@@ -139,6 +147,10 @@ class Launched(Client):
         cpus = device.cpus if device.pinned else ()
         self._scratch = tempfile.TemporaryDirectory(prefix="specdec-")
         command = on_copies(invocation.command, invocation.folder, Path(self._scratch.name))
+        # A script may name a log only when it serves, and not when it is asked for --help.
+        is_script = not only_serves(command, invocation.folder, environment.get("PATH"))
+        self._latch = Latch(environment, by=[KEY_FILE] if is_script else [])
+        environment |= self._latch.variables
         self._process = ServerProcess(
             command, cpus, environment, folder=invocation.folder, stop=invocation.stop
         )
@@ -170,6 +182,10 @@ class Launched(Client):
         self._process.wait_until(self._is_up, patience, self._tell_wait)
 
     def _is_up(self) -> bool:
+        process = self._process
+        if self._latch.holds() and (writer := writer_of(process.family(), process.command)):
+            raise OutOfReachError.of(writer)
+        self._latch.release()
         if self.is_healthy():
             return True
         if not self._invocation.build and (address := log.address(self.log())):
@@ -244,6 +260,7 @@ class Launched(Client):
                 process.resume()
         said = self._invocation.secrets.scrubbed(self._process.stop())
         self._scratch.cleanup()
+        self._latch.close()
         self._keep_log(f"$ {self._shown}\n{said}")
         return said
 

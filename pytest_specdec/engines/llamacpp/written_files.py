@@ -20,7 +20,8 @@ OUTPUTS = Outputs(
 )
 _UPDATED = ("-lcd", "--lookup-cache-dynamic")  # read as well as written
 # The server reads the files that these name before any flag, and before its log's variable.
-_READ_FIRST = ("LLAMA_ARG_API_KEY_FILE", "LLAMA_ARG_CHAT_TEMPLATE_FILE")
+KEY_FILE = "LLAMA_ARG_API_KEY_FILE"  # an empty one changes nothing
+_READ_FIRST = (KEY_FILE, "LLAMA_ARG_CHAT_TEMPLATE_FILE")
 
 
 def writer_in(words: Iterable[str]) -> str | None:
@@ -30,10 +31,12 @@ def writer_in(words: Iterable[str]) -> str | None:
     return next((name for name in names if name in writers), None)
 
 
-def writer_of(processes: Iterable[psutil.Process]) -> str | None:
+def writer_of(processes: Iterable[psutil.Process], ours: Sequence[str] = ()) -> str | None:
+    """`ours` are the words that we gave them."""
     for process in processes:
         with suppress(psutil.Error, OSError):
-            if writer := writer_in([*process.cmdline(), *process.environ()]):
+            words = [*process.cmdline(), *process.environ()]
+            if writer := writer_in(word for word in words if word not in ours):
                 return writer
     return None
 
@@ -82,13 +85,13 @@ class Latch:
     It is given a named pipe to read first, so it waits before it has opened its log.
     """
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], by: Sequence[str] = _READ_FIRST) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="specdec-")
         self._pipe, self._writer = Path(self._folder.name, "latch"), -1
         self.variables: dict[str, str] = {}
         if hasattr(os, "mkfifo"):
             os.mkfifo(self._pipe)
-            unset = (name for name in _READ_FIRST if name not in environment)
+            unset = (name for name in by if name not in environment)
             self.variables = dict.fromkeys(unset, str(self._pipe))
 
     def holds(self) -> bool:

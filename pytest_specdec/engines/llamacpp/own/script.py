@@ -26,11 +26,11 @@ _PATIENCE_S, _POLL_S = 600, 0.005
 _NOT_THE_SCRIPTS = ("_", "SHLVL", "PWD", "OLDPWD", OUR_MARK)
 _MODEL_VARIABLES = ("LLAMA_ARG_MODEL", "LLAMA_ARG_HF_REPO", "LLAMA_ARG_MODELS_")
 _RUNNER = f"(?:{'|'.join(RUNNERS)})"
-_ELSEWHERE = re.compile(rf"(?<![\w.-])(?:({_RUNNER})\b.*\s(?:run|up|start|exec)\s|(ssh)\s)")
+_ELSEWHERE = re.compile(rf"(?<![\w.-])({_RUNNER})\b.*\s(?:run|up|start|exec)\s")
 _DETACHES = re.compile(
     rf"(?<![\w.-])(?:({_RUNNER})\b.*\s(?:-[it]*d[it]*|--detach|start)\s"
     r"|(systemctl|launchctl|service)\s(?:.*\s)?(?:(?:re)?start|load|--now)\s"
-    r"|(tmux)\s+(?:new|send)|(screen)\s+-|(systemd-run)\s(?!.*--scope)|(ssh)\s(?!.*-tt))"
+    r"|(tmux)\s+(?:new|send)|(screen)\s+-|(systemd-run)\s(?!.*--scope)|(ssh)\s)"
 )
 _NAMES_A_MODEL = re.compile(r"\s(?:-m|--model|-hf|--hf-repo)\s+\S*(?:gguf|\$|/)")
 _IN_BACKGROUND = re.compile(r"(?<!&)&[ \t]*$", re.MULTILINE)
