@@ -11,7 +11,8 @@ from tests.support.faulty import FAULTS
 def sample():
     """One path for each fault, and three for a sound server."""
     rng = random.Random(17)
-    yield pytest.param("none", catalogue.HEALTH, id="none-health")
+    for path in (catalogue.HEALTH, catalogue.BUMP):
+        yield pytest.param("none", path, id=f"none-{path.command}", marks=pytest.mark.sequence)
     for number, (fault, own) in enumerate(FAULTS.items()):
         paths = [path for name, path in catalogue.cases() if name == fault]
         paths = [path for path in paths if path.servers != "core"]  # those take real time
@@ -19,7 +20,8 @@ def sample():
         if number % 6:  # the other commands launch many servers
             paths = [path for path in paths if path.command in ("check", "final")] or paths
         for path in rng.sample(paths, 3 if fault == "none" else 1):
-            yield pytest.param(fault, path, id=f"{fault}-{path}")
+            marks = [pytest.mark.sequence] * (path == catalogue.BUMP)
+            yield pytest.param(fault, path, id=f"{fault}-{path}", marks=marks)
 
 
 @pytest.mark.parametrize(("fault", "path"), list(sample()))

@@ -49,15 +49,15 @@ def test_a_hang_on_waking_is_a_finding(lab, monkeypatch):
     lab.build(module="faulty", fault="hangs on waking", clock=0.05)
     status, output = lab.check("--health", "--", *DRAFTING, "-c", 1024, "--sleep-idle-seconds", 1)
     assert status == 1
-    assert "The server hung" in output
+    assert "the server hung" in output
 
 
 def test_ctrl_c_during_the_health_probes_tells_what_has_failed(lab, monkeypatch):
     def press(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("pytest_specdec.measure.health.tours.Tours._depths", press)
+    monkeypatch.setattr("pytest_specdec.measure.sequence.moves.Moves._fill", press)
     lab.build(module="faulty", fault="images abort it")
     status, output = lab.check("--health", "--", *DRAFTING, "-c", 1024, "--mmproj", "draft.gguf")
     assert status == 1
-    assert "The server crashed" in output
+    assert "the server crashed" in output

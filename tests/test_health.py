@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.lab import CELL, DRAFTER, DRAFTING, SOLO, flat
 
+pytestmark = pytest.mark.sequence
 WORDS = ["--health", "--", *DRAFTING, "-c", "512"]
 
 
@@ -72,7 +73,7 @@ def test_an_interrupted_gate_shows_its_timings_and_clears_no_unprobed_cell(lab, 
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("pytest_specdec.measure.health.Health.run", interrupted)
+    monkeypatch.setattr("pytest_specdec.measure.sequence.hunt.Hunt.run", interrupted)
     lab.suite(DRAFTER, "[gate]\nlaunches = 2")
     status, output = lab.specdec("gate", "--health", "--against", "build", "--out", lab.out)
     cells = {cell["id"]: cell for cell in lab.read("gate.json")["cells"]}

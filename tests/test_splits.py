@@ -7,6 +7,7 @@ import pytest
 
 from pytest_specdec.analysis.faults.cache import cache_lost
 from pytest_specdec.analysis.faults.drafting import stops_being_accepted, stops_drafting
+from pytest_specdec.analysis.faults.memory import leak
 from pytest_specdec.analysis.faults.splits import Case, only, splits, telling
 from pytest_specdec.records import Record, Usage
 
@@ -102,12 +103,6 @@ def test_a_poor_drafter_on_texts_of_any_hardness_raises_no_alarm():
     assert [finding for records in runs for finding in stops_being_accepted(records)] == []
 
 
-def test_a_drafter_that_only_learnt_a_reply_may_forget_it():
-    fresh = replace(REPLY, tokens=[1, 2], draft_n_accepted=0)
-    later = [replace(fresh, slot=0, draft_n_accepted=20), replace(fresh, slot=1)]
-    assert list(stops_on_the_same_reply(fresh, later)) == []
-
-
 def two_turns(ours=None, earlier=None):
     """The baseline reads 13 tokens of the second turn, and the speculative server 47."""
     first = replace(REPLY, conversation="c", prompt_n=20, tokens=[1] * 14, text="a", stop="word")
@@ -147,15 +142,4 @@ def test_a_cache_that_may_differ_for_another_reason_is_not_lost(excuse):
 )
 def test_only_steady_growth_beyond_the_baselines_is_a_leak(ours, theirs, count):
     sides = [[replace(REPLY, usage=Usage(ram_mib=mib)) for mib in own] for own in (ours, theirs)]
-    assert len(list(memory_growth(list(zip(*sides, strict=True)), "sleep"))) == count
-
-
-def test_a_drafter_that_is_silent_only_at_depth_is_doubted():
-    def reply(depth, accepted):
-        return replace(REPLY, prompt_n=depth, draft_n_accepted=accepted)
-
-    def doubted(*replies):
-        return silent_beyond(replies[0], replies)
-
-    assert doubted(reply(20, 12), reply(1024, 9), reply(2048, 0), reply(4096, 0)) == 2048
-    assert doubted(reply(20, 12), reply(2048, 0), reply(4096, 5)) is None
+    assert bool(leak(list(zip(*sides, strict=True)))) == count

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from tests.support.faulty import FAULTS
-from tests.support.lab import CELL, DRAFTER, DRAFTING
+from tests.support.lab import CELL, DRAFTER, DRAFTING, flat
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 # The stand-in ends a reply to a prompt with "end" in it after 40 tokens.
@@ -37,6 +37,7 @@ class Path:
 
 
 HEALTH = Path("health", "tokens", sampled=False, tools=False, cached=True, servers="swap")
+BUMP = Path("bump", "tokens", sampled=False, tools=False, cached=True, servers="swap")
 EVERY_FEATURE = ["-np", 2, "-c", 5000, "--sleep-idle-seconds", 1, "--mmproj", "draft.gguf"]
 
 
@@ -66,11 +67,12 @@ def applies(fault, path):
 
 
 def cases():
-    """A fault of state needs the health probes, which a sound server must pass too."""
-    of_state = [name for name, fault in FAULTS.items() if fault.kind == "state"]
-    others = [name for name in FAULTS if name not in of_state]
+    """A fault of state needs the sequence of requests, which a sound server must pass too."""
+    of_state = {"state": HEALTH, "bump": BUMP}
+    others = [name for name, fault in FAULTS.items() if fault.kind not in of_state]
     crossed = [(fault, path) for fault in others for path in paths() if applies(fault, path)]
-    return crossed + [(fault, HEALTH) for fault in ("none", *of_state)]
+    crossed += [(name, of_state[own.kind]) for name, own in FAULTS.items() if name not in others]
+    return crossed + [("none", path) for path in of_state.values()]
 
 
 def write_traffic(lab, path, count=9):
@@ -106,8 +108,9 @@ def run(lab, fault, path):
     tables = f"[measure]\n{measure}\n[gate]\nlaunches = 4\nprompts_per_launch = 5"
     lab.suite(DRAFTER, tables, decoding=decoding)
     command = ["--max-tokens", 80, "--", *DRAFTING, "--temp", temperature]
-    answer = health(lab, fault) if path == HEALTH else ANSWERS[path.command](lab, path, command)
-    return scored(fault, answer)
+    if path in (HEALTH, BUMP):
+        return scored(fault, (health if path == HEALTH else bump)(lab, fault))
+    return scored(fault, ANSWERS[path.command](lab, path, command))
 
 
 def scored(fault, answer):
@@ -165,9 +168,16 @@ def final(lab, path, command):
 def health(lab, fault):
     """A fault is caught only if its cause is named."""
     output = lab.check("--health", "--", *DRAFTING, *EVERY_FEATURE)[1]
-    if set(lab.kinds()) - {"unprobed"} and FAULTS[fault].named in output:
+    if set(lab.kinds()) - {"unprobed"} and FAULTS[fault].named in flat(output):
         return "fail"
     return "pass" if lab.own()["health"]["verdict"] == "sound" else "unsure"
+
+
+def bump(lab, fault):
+    words = [*DRAFTING, "-np", 2, "-c", 1200, "--sleep-idle-seconds", 1]
+    status, output = lab.check("--against", "old", "--seed", 1, "--", *words, command="gate")
+    is_named = FAULTS[fault].named in flat(output)
+    return "fail" if status == 1 and is_named else "pass" if status == 0 else "unsure"
 
 
 ANSWERS = {"check": check, "tune": tune, "gate": gate, "final": final}

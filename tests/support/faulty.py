@@ -45,14 +45,18 @@ class Situation:
     image: bool
     after_stop_word: bool
     after_sleep: bool
+    after_longer: bool
+    room: int  # tokens left in the context
+    overlaps: bool
 
 
 @dataclass(frozen=True)
 class Fault:
-    # Or "sampled", which needs a temperature, "grammar", "client", "time" or "state".
+    # Or "sampled", which needs a temperature, "grammar", "client", "time", "state", or
+    # "bump": a fault of state that llama.cpp has had, which the default gate must hold.
     kind: str = "output"
     when: object = lambda situation: True
-    named: str = ""  # how the health probes must put a fault of state
+    named: str = ""  # how a fault of state must be put
     token: object = same  # (token, position)
     settings: object = same
     accepts: object = lambda draft, drawn, chances: draft == drawn
@@ -67,7 +71,9 @@ class Fault:
     waits: float = 0  # as a share of the time that it works
     k: object = same
     cached: object = same  # tokens
+    counts: object = same  # accepted tokens
     leaks_mib: int = 0
+    refuses: bool = False
     aborts: bool = False
     hangs: bool = False
 
@@ -101,21 +107,21 @@ FAULTS = {
     "slower prefill": Fault("time", prefill_ms=lambda ms: 1.6 * ms),
     "lower acceptance": Fault("time", draft=lambda token, at: JUNK if at % 2 == 0 else token),
     "waiting": Fault("time", waits=1),
-    "no prompt cache": Fault("state", cached=lambda _: 0, named="the prompt cache is off"),
+    "no prompt cache": Fault("state", cached=lambda _: 0, named="tokens again"),
     "no cache after a stop word": Fault(
         "state",
         when=lambda now: now.after_stop_word,
         cached=lambda _: 0,
-        named="had cached, only after a turn that ended on a stop word",
+        named="For the turn after a stop word, it reads",
     ),
     "no cache in later slots": Fault(
-        "state", when=lambda now: now.slot > 0, cached=lambda _: 0, named="the baseline had cached"
+        "state", when=lambda now: now.slot > 0, cached=lambda _: 0, named="in slot 1, it reads"
     ),
     "no acceptance in later slots": Fault(
         "state",
         when=lambda now: now.slot > 0,
         draft=lambda *_: JUNK,
-        named="stops being accepted, only in slot 1",
+        named="in slot 1, 0 drafted tokens are accepted",
     ),
     "no drafts when deep": Fault(
         "state",
@@ -127,7 +133,7 @@ FAULTS = {
         "state",
         when=lambda now: now.depth > 1500,
         token=lambda token, at: JUNK if at == 5 else token,
-        named="more than rounding, only beyond a depth of",
+        named="the reply differs from the baseline's",
     ),
     "a leak in each sleep": Fault(
         "state", when=lambda now: now.after_sleep, leaks_mib=4, named="MiB with each sleep"
@@ -137,8 +143,32 @@ FAULTS = {
         "state",
         when=lambda now: now.image,
         aborts=True,
-        named="requests with images fail; text works",
+        named="For a request with an image, the server crashed",
     ),
+    "aborts at once": Fault("bump", aborts=True, named="failed on its first request"),
+    "aborts on waking": Fault(
+        "bump", when=lambda now: now.after_sleep, aborts=True, named="after a sleep, the server cr"
+    ),
+    "drafts without a cutoff": Fault("bump", k=lambda k: 6 * k, named="tokens in vain"),
+    "loses its own reply": Fault(
+        "bump", cached=lambda kept: min(kept, 36), named="tokens again that the old build has"
+    ),
+    "no drafts after a longer request": Fault(
+        "bump", when=lambda now: now.after_longer, k=lambda _: 0, named="it drafts nothing"
+    ),
+    "an error at the end of the context": Fault(
+        "bump",
+        when=lambda now: now.room < 20 and now.room % 4 == 1,
+        refuses=True,
+        named="at the end of the context, the server gave an error",
+    ),
+    "other text among others": Fault(
+        "bump",
+        when=lambda now: now.overlaps,
+        token=lambda token, at: token + (at == 5),
+        named="For 2 requests at once",
+    ),
+    "miscounts": Fault("bump", counts=lambda kept: kept + 3, named="for the same drafts and reply"),
 }
 
 
@@ -216,6 +246,7 @@ class Model(standin.Model):
         self.fault, self.lock = self.given_fault, threading.Lock()
         self.sees, self.sleeps = "--mmproj" in arguments, "--sleep-idle-seconds" in arguments
         self.served, self.last_stop, self.asleep = 0, None, False
+        self.longest, self.in_flight = 0, []
         self.luck *= build.get("clock", 1)
         self.rounding, self.rounds = build.get("rounding", 0.03), 0
 
@@ -281,23 +312,35 @@ class Model(standin.Model):
             "predicted_n": len(tokens),
             "predicted_ms": sum(costs),
             "draft_n": sum(size for size, _ in rounds),
-            "draft_n_accepted": sum(kept for _, kept in rounds),
+            "draft_n_accepted": self.fault.counts(sum(kept for _, kept in rounds)),
         }
 
     def complete(self, request):
         """Its slots take turns, unless one is asked for. They share one cache."""
+        self.in_flight.append(is_met := threading.Event())
+        if self.given_fault is FAULTS["other text among others"]:
+            time.sleep(0.05)  # for another request to arrive
         with self.lock:
+            for other in self.in_flight * (len(self.in_flight) > 1):
+                other.set()
+            self.in_flight.remove(is_met)
             now = Situation(
                 slot=request.get("id_slot", self.served % self.slots),
                 depth=len(request["prompt"]),
                 image="image_url" in str(request.get("messages")),
                 after_stop_word=self.last_stop == "word",
                 after_sleep=self.asleep,
+                after_longer=self.longest > len(request["prompt"]) + 100,
+                room=self.ctx - len(request["prompt"]),
+                overlaps=is_met.is_set(),
             )
+            self.longest = max(self.longest, now.depth)
             self.served, self.asleep = self.served + 1, False
             self.fault = self.given_fault if self.given_fault.when(now) else FAULTS["none"]
             if self.fault.aborts:
                 os._exit(134)
+            if self.fault.refuses:
+                return 500, {"error": {"message": "no room"}}
             time.sleep(3600 * self.fault.hangs)
             self.leaked.append(b"x" * (self.fault.leaks_mib << 20))
             return self.reply(request, now.slot)
