@@ -54,6 +54,49 @@ def test_counts_that_were_recorded_with_another_setting_mislead_no_interval(lab,
     assert low < world.time_saved() < high
 
 
+def with_timings(**counts):
+    """An edit of a log. Each count is a function of the recorded ones."""
+
+    def edit(rows):
+        for row in rows:
+            timings = row["recorded"]["timings"]
+            timings |= {name: count(timings) for name, count in counts.items()}
+            yield row
+
+    return edit
+
+
+def test_the_starts_of_replies_do_not_vouch_for_a_recording_of_another_length(lab):
+    world = World(seed=2, turns=20, depth=20_000, load_s=10, recorded_k=1)
+    clocked.run(lab, world, k=8, budget="150s")
+    low, high = lab.own()["traffic_time_saved_ci"] or (-1, 1)
+    assert low < world.time_saved(8) < high
+
+
+def test_a_cache_that_only_the_recorded_server_lost_is_not_charged(lab):
+    world = World(turns=12, depth=12_000, load_s=5, recorded_k=3)
+    read_again = with_timings(prompt_n=lambda t: t["prompt_n"] + t["cache_n"], cache_n=lambda _: 0)
+    clocked.run(lab, world, edit=read_again)
+    assert lab.own()["traffic_time_saved"] == pytest.approx(world.time_saved(), abs=0.03)
+
+
+def test_a_recording_of_one_token_replies_saves_nothing(lab):
+    world = World(turns=4, depth=4000, load_s=5, recorded_k=3)
+    clocked.run(lab, world, edit=with_timings(predicted_n=lambda _: 1))
+    assert lab.own()["traffic_time_saved"] == pytest.approx(1 - world.prefill_cost, abs=0.06)
+
+
+def test_a_short_budget_skips_no_turn_whose_reply_the_next_one_needs(lab):
+    rows = [{"turns": [f"Task {n}. " * 30, "Go on. " * 9, "And more. " * 9]} for n in range(40)]
+    clocked.run(lab, World(turns=2, depth=3000, load_s=1), budget="200s", edit=lambda _: rows)
+    assert 10 < lab.own()["n"] < 120
+
+
+def test_nothing_is_said_to_help_while_half_of_the_tokens_lie_beyond_what_ran(lab):
+    world = World(seed=2, turns=20, depth=20_000, load_s=10, gives_up_after=300)
+    assert "Speculation helps" not in clocked.run(lab, world, budget="150s")
+
+
 def test_rounds_that_cost_four_times_more_beyond_a_depth_show_at_that_depth(lab):
     world = World(turns=16, depth=6000, dearer_beyond=1500, load_s=5)
     clocked.run(lab, world)

@@ -76,7 +76,9 @@ class Tuner:
         setup, launcher = self._baseline.setup, self._planner.launcher(self._baseline)
         self._prompts = [conversation.turns()[0] for conversation in conversations]
         reach = reach_of(setup, self._prompts, launcher)
-        self._reach = replace(reach, users=max(turn.users for turn in reach.turns))
+        # The recording's counts are of one setting, so all are run and judged without them.
+        turns = [replace(turn, recorded=None) for turn in reach.turns]
+        self._reach = replace(reach, turns=turns, users=max(turn.users for turn in turns))
         reserved = self._rig.reserved(launcher.placement.device, setup, self._planner.session)
         with reserved, within(self._seconds):
             self._search()
@@ -200,9 +202,7 @@ class Tuner:
     def _try(self, cells: list[Cell], seconds: float) -> list[Arm]:
         """A setting that ran before comes first, and puts this walk on the scale of the others."""
         found, scale = self._walk(cells, "search", seconds), 1.0
-        baseline = found[0][0].run
-        # The recording's counts are of one setting, so all are judged without them.
-        turns = [replace(turn, recorded=None) for turn in self._reach.turns]
+        baseline, turns = found[0][0].run, self._reach.turns
         for cell, (arm, result) in zip(cells, found[1:], strict=True):
             saving = None if result.is_at_fault else session_saving(turns, arm.run, baseline)
             if saving and cell in self._speedups:

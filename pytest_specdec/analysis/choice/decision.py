@@ -88,5 +88,5 @@ def _gain(
     turns = cell.entry.traffic or [
         turn_of(record) for record in ours.records if record.variant == "real"
     ]
-    saving = session_saving([replace(turn, recorded=None) for turn in turns], ours, theirs)
+    saving = session_saving(turns, ours, theirs)
     return (saving.speedup, saving.speedup_ci) if saving else None

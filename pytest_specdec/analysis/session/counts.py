@@ -38,7 +38,7 @@ class Counts:
     def has_drafts(self) -> bool:
         """Whether nearly all of it was recorded, from a server that drafted."""
         is_recorded = ~np.isnan(self.rounds)
-        is_whole = self.written[is_recorded].sum() >= 0.9 * self.written.sum()
+        is_whole = self.written[is_recorded].sum() > 0.9 * self.written.sum()
         return bool(is_whole and np.nansum(self.drafted))
 
 

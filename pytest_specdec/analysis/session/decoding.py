@@ -118,18 +118,26 @@ class ReplyTimes:
     @property
     def doubts_its_counts(self) -> bool:
         """The replay doesn't bear the recording out, which may have been of another setting."""
-        return not self._timed.drafted.any() or self._count_gap.se > LAUNCH_SHIFT.se
+        return self._drafts_otherwise or self._count_gap.se > LAUNCH_SHIFT.se
+
+    @cached_property
+    def _drafts_otherwise(self) -> bool:
+        """No request's drafts were about as long as those of any recorded turn."""
+        ours = self._timed.drafted / np.maximum(1, self._timed.rounds)
+        recorded = self._counts.drafted / self._counts.rounds
+        gap = max(ours.min() - np.nanmax(recorded), np.nanmin(recorded) - ours.max())
+        return bool(not ours.any() or round(gap) > 0)
 
     @property
     def saw_only_starts(self) -> bool:
-        """Most tokens lie further into a reply than any request went, and nothing counts them."""
+        """A third of the tokens lie further into a reply than any request went, uncounted."""
         beyond = np.maximum(0, self._counts.written - self._timed.tokens.max() / _WHOLE)
-        return not self.by_recording and bool(2 * beyond.sum() > self._counts.written.sum())
+        return not self.by_recording and bool(3 * beyond.sum() > self._counts.written.sum())
 
     def noise(self, ms: Floats) -> Noise:
         """Of a sum of `ms`, which is each turn's time with speculation, or 0."""
         timed, uncounted = self._timed, ms * ~self._is_counted
-        if self.saw_only_starts or (self.by_recording and not timed.drafted.any()):
+        if self.saw_only_starts or (self.by_recording and self._drafts_otherwise):
             return _UNKNOWN
         timing = self._timing_spread().times(self._error_per_spread(ms, ms * ~self._has_run))
         # Another draw of a sampled reply would have other counts.

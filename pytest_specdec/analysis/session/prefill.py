@@ -42,9 +42,11 @@ def prefill_of(
     token_ms = Curve(middle, ms[1], read[1], rises=True)
     ratio = Curve(middle[rows], after_ms, before_ms)
 
-    new_after, new_before = _tokens_read(
-        counts, pairs, _could_be_cached(counts, pairs, places, stepped)
-    )
+    # Straight after the same turn, a far shorter read shows a recording that lost its cache.
+    is_next = np.diff(places, prepend=places[0]) == 1
+    by_recording = fewer @ is_next >= _CLEAR_LOSS * counts.read[places] @ is_next
+    could = _could_be_cached(counts, pairs, places, stepped)
+    new_after, new_before = _tokens_read(counts, pairs, could, by_recording)
     after_depth, before_depth = counts.depth - new_after / 2, counts.depth - new_before / 2
     timed = PairedTimes(np.zeros(rows.sum()), np.arange(rows.sum()), before_ms, after_ms)
     return Prefill(
@@ -54,11 +56,13 @@ def prefill_of(
     )
 
 
-def _tokens_read(counts: Counts, pairs: Sequence[Pair], could: Floats) -> list[Floats]:
+def _tokens_read(
+    counts: Counts, pairs: Sequence[Pair], could: Floats, by_recording: bool
+) -> list[Floats]:
     """By the cell and by its baseline, in each turn."""
     kept = np.array([[record.cache_n for record in pair] for pair in pairs], float).T
     lost = np.where(could - kept >= _LEAST_LOSS, could - kept, 0)
-    if not np.isnan(counts.read).any() and (lost[0] == lost[1]).all():
+    if by_recording and not np.isnan(counts.read).any() and (lost[0] == lost[1]).all():
         return [np.maximum(1, counts.read)] * 2  # which has what both lose
     if not (tried := could > 0).any():
         return [counts.new] * 2

@@ -62,7 +62,7 @@ class Saving:
     depth_reached: int
     reply_tokens: int  # the mean
     lengths_are_floors: bool
-    starts_only: bool = False  # most tokens lie further into a reply than any request went
+    starts_only: bool = False  # many tokens lie further into a reply than any request went
     by_recording: bool = False  # turns that didn't run have their recorded counts
     tok_per_s: float | None = None
     baseline_tok_per_s: float | None = None

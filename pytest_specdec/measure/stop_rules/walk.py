@@ -107,6 +107,8 @@ class Walk:
             return ahead[0], seconds - reading_s[-1]
         if not (reached := int((reading_s <= _READING_SHARE * seconds).sum())):
             return None
+        if self.prompts[ahead[-1]].follows:  # each turn needs the reply to the one before
+            return ahead[0], seconds - reading_s[0]
         spare_s, read = seconds - reading_s[reached - 1], self._read_of(ahead[0])
         depths = counts.depth[ahead[:reached]]
         steps = math.log(max(1, depths[-1] / max(read, _SHALLOWEST / 2)), _LONGEST_STEP)
@@ -119,7 +121,6 @@ class Walk:
         # By chance, since a fixed stride could meet only one kind of turn.
         near = int((depths <= _LONGEST_STEP * max(read, _SHALLOWEST / 2)).sum())
         window = ahead[: max(1, min(2 * reached // count - 1, reached - count + 1, near))]
-        window = window[:1] if self.prompts[ahead[-1]].follows else window
         weights = counts.reply[window] + np.nan_to_num(counts.drafted[window])
         # Where the counts are recorded, a part of a reply gives its costs.
         return self._rng.choices(window, weights.tolist())[0], spare_s / (
@@ -128,6 +129,8 @@ class Walk:
 
     def _run(self, turn: int, seconds: float, left: Callable[[], float]) -> Iterator[Block]:
         prompt, depth = self.prompts[turn], self._counts.depth[turn]
+        if prompt.follows and prompt.follows.id not in self._ran():
+            return
         usual, known = usual_limit(prompt, self._usual_limit), self._reach.turns[turn]
         whole = (
             max(usual, known.reply_tokens) if known.reply_tokens else known.limit or LONGEST_REPLY
@@ -228,8 +231,11 @@ class Walk:
         return bool(is_due and is_fit and repeat_s < _GREEDY_SHARE * seconds)
 
     def _count(self) -> Counts:
+        return counts_of(self._reach.turns, self._ran())
+
+    def _ran(self) -> dict[str, Record]:
         run = max((arm.run for arm in self._group.arms), key=lambda own: len(own.records))
-        return counts_of(self._reach.turns, {record.prompt: record for record in run.records})
+        return {record.prompt: record for record in run.records}
 
     def _lacking(self) -> set[str]:
         return {name for arm in self._group.cells or self._group.arms for name in arm.lacking()}
