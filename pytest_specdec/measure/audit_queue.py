@@ -22,7 +22,7 @@ from pytest_specdec.measure.audit import (
     audit_without_server,
     calibrate,
 )
-from pytest_specdec.measure.forks import SEEDS, ForkPoint, Tosses, find_place, toss
+from pytest_specdec.measure.forks import SEEDS, ForkPoint, Tosses, find_place, handicap_drafts, toss
 from pytest_specdec.measure.pool import Server
 from pytest_specdec.measure.supervisor import Supervisor
 from pytest_specdec.measure.text_audit import DOESNT_REPEAT, parting, repeats
@@ -86,7 +86,7 @@ class AuditQueue:
             total_ms += 0 if base.cache_n else base.prompt_ms
             total_ms += _REQUESTS_PER_TOKEN * followed * _token_ms(base)
         for arm in arms:
-            if arm.run.records and arm.run.records[-1].is_sampled and self.forks_wanted(arm):
+            if arm.run.records and arm.run.records[-1].is_sampled and self._tosses_wanted(arm):
                 total_ms += _TOKENS_PER_SEED * SEEDS * min(map(_token_ms, arm.run.records[:3]))
         return total_ms / 1000
 
@@ -125,32 +125,51 @@ class AuditQueue:
         if not item.record.audited:
             return
         if audit := audit_without_server(item.record, item.base, item.arm.k):
-            self._store.add(item.arm.run, audit)
+            self._keep(item, audit)
         else:
             self._pending.append(item)
+
+    def _keep(self, item: _Pending, audit: Audit) -> None:
+        """A token that breaks a grammar ends its request with an error, which a retry hides."""
+        for failure in item.arm.run.failures:
+            if failure.is_incident and failure.prompt == audit.prompt:
+                audit = replace(audit, error=f"a first try was lost ({failure.message})")
+        self._store.add(item.arm.run, audit)
 
     def work_off(self, reference: Arm) -> None:
         # The latest first: the server still has its context, of which the earlier ones are part.
         for item in [item for item in reversed(self._pending) if item.reference is reference]:
-            self._store.add(item.arm.run, self._audit(item))
+            self._keep(item, self._audit(item))
         self._pending = [item for item in self._pending if item.reference is not reference]
         for half in [half for half in self._half_forks if half.arm.reference is reference]:
             self._half_forks.remove(half)
             self._finish_fork(half, reference)
 
-    def forks_wanted(self, arm: Arm) -> list[bool]:
-        """The kinds of sampled reply, free or constrained, that only forks can clear."""
+    def forks_wanted(self, arm: Arm) -> bool:
+        return bool(self._tosses_wanted(arm)) or self._wants_handicaps(arm)
+
+    def _doubted(self, arm: Arm) -> list[Record]:
+        """The replies that aren't known to match. The baseline's stands for one where it can."""
         if not arm.reference or arm.failure or "logprobs" in arm.run.lacks:
             return []
         matched = {(a.block, a.prompt) for a in arm.run.audits if not a.divergences}
         beside = {(r.block, r.prompt): r for r in arm.reference.run.records}
-        doubted = (
+        return [
             base or record
             for record in arm.run.records
             if record.audited
             and (key := (record.block, record.prompt)) not in matched
             and not ((base := beside.get(key)) and base.tokens == record.tokens)
-        )
+        ]
+
+    def _wants_handicaps(self, arm: Arm) -> bool:
+        if not _longest_draft(arm) or any(not fork.tosses for fork in arm.run.forks):
+            return False
+        return any(not own.is_sampled for own in self._doubted(arm))
+
+    def _tosses_wanted(self, arm: Arm) -> list[bool]:
+        """The kinds of sampled reply, free or constrained, that only forks can clear."""
+        doubted = self._doubted(arm)
         kinds = {own.sampling.constrained for own in doubted if own.sampling and own.is_sampled}
         kinds -= {half.place.constrained for half in self._half_forks if half.arm is arm}
         return [
@@ -161,9 +180,14 @@ class AuditQueue:
 
     def fork(self, arm: Arm) -> None:
         """The cell's half, while its server is up."""
-        accepts = any(record.draft_n_accepted for record in arm.run.records)
-        k = (arm.k or _USUAL_K) if accepts else 0
-        for constrained in self.forks_wanted(arm):
+        k = _longest_draft(arm)
+        if self._wants_handicaps(arm):
+            with suppress(RequestError):
+                fork = self._supervisor.attempt(
+                    arm, lambda server: handicap_drafts(_giving_logprobs(server), k)
+                )
+                self._store.add(arm.run, fork)
+        for constrained in self._tosses_wanted(arm):
             number = len(arm.run.forks) + self._fork_tries[arm, constrained]
             self._fork_tries[arm, constrained] += 1
             with suppress(RequestError):  # the verdict will say that forks are lacking
@@ -258,6 +282,12 @@ def _giving_logprobs(server: Server) -> GivesLogprobs:
     if not isinstance(server.endpoint, GivesLogprobs):
         raise InvalidReplyError(NO_LOGPROBS)
     return server.endpoint
+
+
+def _longest_draft(arm: Arm) -> int:
+    """0 if none was accepted."""
+    accepts = any(record.draft_n_accepted for record in arm.run.records)
+    return (arm.k or _USUAL_K) if accepts else 0
 
 
 def _token_ms(record: Record) -> float:

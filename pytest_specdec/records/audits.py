@@ -53,12 +53,15 @@ class Audit:
 class Fork:
     """One drafted token, drawn with many seeds by samplers that make it a coin toss.
 
-    Each list has an item for each seed: whether the likeliest token came, or None for no toss.
+    The tosses have an item for each seed: whether the likeliest token came, or None for no toss.
+    A fork at temperature 0 has `overruled` in their place.
     """
 
-    constrained: bool
-    tosses: list[bool | None]
-    baseline_tosses: list[bool | None]
+    constrained: bool = False
+    tosses: list[bool | None] = field(default_factory=list)
+    baseline_tosses: list[bool | None] = field(default_factory=list)
+    # For each place, the largest lead of another token at which the draft was kept, in nats.
+    overruled: list[float] = field(default_factory=list)
     generated: int
 
 

@@ -56,6 +56,7 @@ class Fault:
     token: object = same  # (token, position)
     settings: object = same
     accepts: object = lambda draft, drawn, chances: draft == drawn
+    threshold: float = 0  # nats; it also accepts a draft that is less than this behind
     limit: object = same
     ends: object = lambda reason: True
     says: object = same  # the reason for stopping
@@ -90,6 +91,8 @@ FAULTS = {
     "a tool call that it never wrote": Fault("client", delivers=with_message(tool_calls=[CALL])),
     "another finish reason": Fault("client", delivers=lambda c: c | {"finish_reason": "abort"}),
     "accepts every draft": Fault(accepts=lambda *_: True),
+    "accepts within 0.2 nats": Fault(threshold=0.2),
+    "accepts within 0.5 nats": Fault(threshold=0.5),
     "samples greedily": Fault("sampled", settings=lambda s: s | {"temperature": 0}),
     "a fixed temperature": Fault("sampled", settings=lambda s: s | {"temperature": 0.4}),
     "no cuts": Fault("sampled", settings=lambda s: s | {"top_k": 0, "top_p": 1, "min_p": 0}),
@@ -196,9 +199,18 @@ def allows(grammar, written, token):
     return grammar != VOWELS or text_of([token]) in "aeiou ."
 
 
+def biased(values, biases):
+    pairs = biases.items() if isinstance(biases, dict) else biases
+    return values | {int(token): values.get(int(token), 0) + bias for token, bias in pairs}
+
+
+def behind(values, draft, settings):
+    allowed = {t: v for t, v in values.items() if allows(settings.get("grammar"), "", t)}
+    return max(allowed.values()) - allowed.get(draft, -math.inf)
+
+
 def sample(values, settings, rng):
     """A free draw first, and one among the allowed tokens if the grammar forbids it."""
-    values = values | {token: values.get(token, 0) + b for token, b in settings["logit_bias"]}
     grammar, written = settings.get("grammar"), settings.get("generation_prompt", "")
     while True:
         chances = chances_of(values, settings)
@@ -248,9 +260,11 @@ class Model(standin.Model):
             for at in range(size + 1):
                 so_far = prompt + tokens
                 values = logits(so_far, self.rounding * bool(tokens) * (-1 if size else 1))
+                values = biased(values, settings["logit_bias"])
                 token, chances = sample(values, settings, rng)
                 draft = fault.draft(self.guess(so_far), len(tokens))
-                accepted = at < size and fault.accepts(draft, token, chances)
+                is_near = fault.threshold and behind(values, draft, settings) < fault.threshold
+                accepted = at < size and (is_near or fault.accepts(draft, token, chances))
                 tokens.append(fault.token(draft if accepted else token, len(tokens)))
                 if (reason := self.ending(tokens, settings)) and fault.ends(reason):
                     return tokens, rounds[1:], reason, chances
@@ -312,6 +326,7 @@ class Model(standin.Model):
         self.last_stop = stop
         costs, timings = self.timings(request, tokens, rounds)
         told = {key: asked[key] for key in (*DEFAULTS, "grammar", "stop") if key in asked}
+        told["logit_bias"] = list(biased({}, asked["logit_bias"]).items())
         text = text_of(tokens[: -len(asked["stop"][0])] if stop == "word" else tokens)
         answer = {"stop": True, "stop_type": stop, "timings": timings, "tokens": tokens}
         answer |= {"content": self.fault.text(text), "generation_settings": told, "id_slot": slot}

@@ -8,7 +8,7 @@ from typing import Literal
 from scipy.special import bdtrc
 
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
-from pytest_specdec.analysis.output import partings, sampled
+from pytest_specdec.analysis.output import leads, partings, sampled
 from pytest_specdec.analysis.output.sampled import LEVEL, TestResult
 from pytest_specdec.records import Audit, Calibration, Divergence, Fork
 
@@ -134,6 +134,7 @@ def _tests(
         yield _margin_test(_margins(audits), found.noise, found.limit, bool(_odds(audits)))
         draws = [audit.draws for audit in audits if audit.draws]
         yield sampled.likelihood_test(draws, found.noise)
+        yield from (leads.lead_test(fork.overruled, found.noise) for fork in forks)
     yield partings.parting_test(audits)
     yield sampled.sign_test(_odds(audits))
     for constrained in (False, True):
