@@ -1,5 +1,6 @@
 """What may be shown of a command and its variables: a word, only if we know what it is."""
 
+import json
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from itertools import pairwise
 from typing import Literal
 
 from pytest_specdec.cache import digest
-from pytest_specdec.known import SYSTEM, WRAPPERS, Known, fits
+from pytest_specdec.known import SYSTEM, WRAPPERS, Known, fits, flag_in, program_name, spelled
 from pytest_specdec.registry import engine_module, installed_engines
 from pytest_specdec.shell import without_home
 
@@ -17,7 +18,9 @@ HIDDEN = "***"
 API_KEY = "LLAMA_API_KEY"
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _FLAG_NAME = r"--[a-z][a-z\d_.-]*|-[A-Za-z]"
-_NUMBERS = r"-?\d+((\.|[,:-]-?)\d+)*"  # as in 0.5, 0-3,8 or 127.0.0.1:8080
+# As in 0.5, 0-3,8 or 127.0.0.1:8080. More digits than a setting needs may be a key.
+_NUMBERS = r"(?!(\D*\d){16})-?\d{1,7}((\.|[,:-]-?)\d{1,7})*"
+_JSON_OBJECT = re.compile(r"""\s*\{\s*["'\w]""")  # also a malformed one, but no Jinja template
 _SWITCH_VALUE = r"(?i:on|off|auto|all|none|true|false)"
 # These hold nothing of the user's: a blank or dashes, our {port}, or a variable's name.
 _PLACEHOLDER = r"-{0,2}|[\d.:]*\{port\}(:\d+)?|\$([A-Z_]+|[@*\d]|\{[\w.@-]+\})"
@@ -33,7 +36,7 @@ _SHELL_TOKEN = re.compile(
 # mask(variable, value) is written in place of a hidden value. `variable` is the one that can
 # carry the value, such as LLAMA_API_KEY for that of --api-key, or "" if there is none.
 Mask = Callable[[str, str], str]
-_FlagKind = Literal["switches", "settings", "assigners", "scripts"]  # fields of `Known`
+_FlagKind = Literal["switches", "settings", "own_settings", "assigners", "scripts"]  # of `Known`
 
 
 @cache
@@ -103,7 +106,7 @@ def shown_variables(environment: Mapping[str, str], typed: Mapping[str, str]) ->
 
 def shown_value(variable: str, value: str, mask: Mask = _stars) -> str:
     is_text = any(fits(known.text_variables, variable) for known in (SYSTEM, *servers()))
-    is_known = matters(variable) and (is_text or _is_plain(value))
+    is_known = matters(variable) and _may_show(value, is_text)
     return (
         shown_urls(value, mask) if is_known or fits(_PLACEHOLDER, value) else mask(variable, value)
     )
@@ -151,17 +154,28 @@ def shown_script(text: str, mask: Mask = _stars) -> str:
     return _SHELL_TOKEN.sub(shown, text)
 
 
-def _is_plain(value: str) -> bool:
-    """Whether it is plainly no secret, wherever it stands."""
+def _may_show(value: str, is_trusted: bool) -> bool:
+    """Unless we trust its place, it must plainly be no secret."""
+    if _JSON_OBJECT.match(value):
+        names: list[str] = []
+        with suppress(ValueError, RecursionError):
+            json.loads(value, object_pairs_hook=lambda pairs: names.extend(dict(pairs)))
+            return all(map(_is_known_field, names))
+        return False
     patterns = (_NUMBERS, _SWITCH_VALUE, *(known.values for known in servers()))
-    return any(fits(pattern, value) for pattern in patterns)
+    return is_trusted or any(fits(pattern, value) for pattern in patterns)
+
+
+def _is_known_field(name: str) -> bool:
+    return any(fits(known.json_fields, name.replace("-", "_")) for known in servers())
 
 
 def _program_named(word: str) -> Known | None:
     if _URL_OR_LINE.search(word):
         return None
-    name = re.sub(r"\.(exe|bat|cmd)$", "", re.split(r"[/\\]", word)[-1])
-    return next((known for known in (*servers(), *WRAPPERS) if fits(known.program, name)), None)
+    name = re.sub(r"\.(bat|cmd)$", "", program_name(word))
+    programs = (*servers(), *WRAPPERS)
+    return next((own for own in programs if fits(f"{own.program}|{own.image}", name)), None)
 
 
 class _Reader:
@@ -192,22 +206,28 @@ class _Reader:
         return [self._program] if self._program else servers()
 
     def _is_among(self, kind: _FlagKind, flag: str) -> bool:
-        name = flag.partition(".")[0].replace("_", "-")
+        name = spelled(flag) if kind == "switches" else flag_in(flag)
         return any(fits(getattr(known, kind), name) for known in self._vocabularies())
 
+    def _is_setting(self, flag: str) -> bool:
+        fields = flag.split(".")[1:]  # as in -sc.method
+        return self._is_among("settings", flag) and all(map(_is_known_field, fields))
+
     def _variable_for(self, flag: str) -> str:
-        found = (known.credentials.get(flag.replace("_", "-")) for known in self._vocabularies())
+        found = (known.credentials.get(spelled(flag)) for known in self._vocabularies())
         return next(filter(None, found), "")
 
     def _flag_word(self, word: str) -> str:
         flag, equals, value = word.partition("=")
         self._credential = self._variable_for(flag)
-        if self._is_among("switches", word) and not equals:
+        if self._is_among("switches", word):
             return word
         if self._is_among("assigners", word[:2]) and flag != word[:2]:  # as in -eNAME=VALUE
             return word[:2] + self._assignment(word[2:])
-        is_known = self._is_among("settings", flag) or self._is_among("scripts", flag)
-        if not (is_known or self._credential or fits(_FLAG_NAME, flag)):
+        is_known = self._is_setting(flag) or self._is_among("scripts", flag)
+        # A program that we know refuses a flag that isn't its own. A script may take any word.
+        is_a_name = (self._program or self._is_first) and fits(_FLAG_NAME, flag)
+        if not (is_known or is_a_name or self._credential):
             self._flag = HIDDEN  # the next word may be its value
             return self._mask("", word)
         if equals:
@@ -222,8 +242,8 @@ class _Reader:
         if self._is_among("assigners", flag):
             return self._assignment(value)
         # After a script, -t may as well be a token as the threads.
-        is_trusted = self._program or self._is_first or _is_plain(value)
-        if fits(_PLACEHOLDER, value) or (self._is_among("settings", flag) and is_trusted):
+        is_trusted = bool(self._program) or self._is_first or self._is_among("own_settings", flag)
+        if fits(_PLACEHOLDER, value) or (self._is_setting(flag) and _may_show(value, is_trusted)):
             return shown_urls(value, self._mask)
         # The flag may have been a switch, so that we no longer know what comes next.
         self._awaits_operand = self._awaits_program = False

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 _NOTHING = "(?!)"  # matches no word
+RUNNERS = ("docker", "podman", "nerdctl")
+OUR_LABEL = "started-by-specdec"  # of the containers that we start
+LABELLED = f"--label={OUR_LABEL}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,9 +15,12 @@ class Known:
     """An engine offers one as `KNOWN`. Each string is a pattern for a whole word."""
 
     program: str  # its name, without folder or extension
+    image: str = _NOTHING  # the last part of its container's name
     subcommands: str = _NOTHING
     switches: str = _NOTHING  # flags that take no value
     settings: str = _NOTHING  # flags whose value may be shown
+    own_settings: str = _NOTHING  # those of them that mean the same after a script
+    json_fields: str = _NOTHING  # a value in JSON is shown if it has no others
     assigners: str = _NOTHING  # flags whose value is NAME=VALUE
     scripts: str = _NOTHING  # flags whose value is a shell's script
     operand: str = _NOTHING  # its first word that belongs to no flag
@@ -25,6 +31,13 @@ class Known:
     # From a flag to the variable that does the same. They change no measurement.
     credentials: Mapping[str, str] = field(default_factory=dict)
     key_files: str = _NOTHING  # flags and variables that name a file of API keys
+    # What gives a running server away, besides its name.
+    proxies: str = _NOTHING  # programs that start it on demand
+    models: str = _NOTHING  # a word of its command, or a variable, that names its model
+    containers: str = _NOTHING  # the line with a container's name, image and command
+
+    def is_named(self, word: str) -> bool:
+        return fits(self.program, program_name(word))
 
 
 def any_of(text: str) -> str:
@@ -34,6 +47,20 @@ def any_of(text: str) -> str:
 
 def fits(pattern: str, word: str) -> bool:
     return bool(re.fullmatch(pattern, word))
+
+
+def program_name(word: str) -> str:
+    return re.split(r"[/\\]", word)[-1].removesuffix(".exe")
+
+
+def spelled(flag: str) -> str:
+    """As the servers read it: --log_file is --log-file."""
+    return flag.replace("_", "-") if flag.startswith("--") else flag
+
+
+def flag_in(word: str) -> str:
+    """Without its value, and without the field that vLLM lets follow a dot."""
+    return spelled(re.split("[=.]", word)[0])
 
 
 # The programs that only set up an environment, and the variables that matter to any server.
@@ -53,36 +80,44 @@ SYSTEM = Known(
         \w+_VISIBLE_DEVICES CUDA_\w+ (DY)?LD_\w+ AMD_VULKAN_ICD VK_\w+ ONEAPI_DEVICE_SELECTOR
     """),
 )
-WRAPPERS = (
+# These do nothing but run the rest of their command.
+LAUNCHERS = (
     SYSTEM,
+    Known(program="uvx?", subcommands="run", switches="-m", is_wrapper=True),
     Known(
-        program=any_of("sh bash dash zsh pwsh powershell"),
-        scripts="-[a-z]*c|-Command",
-        switches="-[eux]+",
-        is_wrapper=True,
-    ),
-    Known(program=r"python[\d.]*|uvx?", subcommands="run", switches="-[mu]", is_wrapper=True),
-    Known(program="ssh", switches="-t+", settings="-[Lp]", operand=r"[\w.-]+", is_wrapper=True),
-    Known(program="cd", operand=".+"),
-    Known(
-        program=any_of("nice taskset numactl"),
-        switches="-l|--localalloc",
+        program=any_of("nice ionice chrt stdbuf taskset numactl"),
+        switches=r"-[lbfrt]|--localalloc|-[cn]\d\d?|-[ioe][L0]",
         settings="-[cnCNmi]|--(cpu-list|cpunodebind|physcpubind|membind|interleave|preferred)",
         operand=r"0x[\da-f]+|\d+",
         is_wrapper=True,
     ),
-    Known(
-        program=r"(docker|podman|nerdctl)(-compose)?",
-        subcommands=any_of("run container compose up"),
-        switches=any_of("""
-            -[ditqP]+ --(rm|init|privileged|read-only|replace|detach|interactive|tty|quiet)
-        """),
-        settings=any_of("""
-            -[fmpuvw] --(name|publish|volume|mount|workdir|user|file|env-file|entrypoint|restart)
-            --(gpus|device|runtime|network|net|ipc|shm-size|ulimit|memory|memory-swap|cpus)
-            --(cpuset-cpus|cpuset-mems|group-add|cap-add|security-opt|platform|pull|profile)
-        """),
-        assigners="-e|--env",
-        operand=r"[a-z\d][\w./:-]*(@sha256:\w+)?",  # the image
-    ),
+)
+PYTHON = Known(program=r"[Pp]ython[\d.]*", switches="-[mu]", is_wrapper=True)
+SHELL = Known(
+    program=any_of("sh bash dash zsh pwsh powershell"),
+    scripts="-[a-z]*c|-Command",
+    switches="-[eux]+",
+    is_wrapper=True,
+)
+RUNNER = Known(
+    program=f"({'|'.join(RUNNERS)})(-compose)?",
+    subcommands=any_of("run container compose up"),
+    switches=any_of(f"""
+        -[ditqP]+ --(rm|init|privileged|read-only|replace|detach|interactive|tty|quiet) {LABELLED}
+    """),
+    settings=any_of("""
+        -[fmpuvw] --(name|publish|volume|mount|workdir|user|file|env-file|entrypoint|restart)
+        --(gpus|device|runtime|network|net|ipc|shm-size|ulimit|memory|memory-swap|cpus)
+        --(cpuset-cpus|cpuset-mems|group-add|cap-add|security-opt|platform|pull|profile)
+    """),
+    assigners="-e|--env",
+    operand=r"[a-z\d][\w./:-]*(@sha256:\w+)?",  # the image
+)
+WRAPPERS = (
+    *LAUNCHERS,
+    PYTHON,
+    SHELL,
+    RUNNER,
+    Known(program="ssh", switches="-t+", settings="-[Lp]", operand=r"[\w.-]+", is_wrapper=True),
+    Known(program="cd", operand=".+"),
 )

@@ -26,6 +26,7 @@ class Secrets:
         environment: Mapping[str, str],
         typed: Mapping[str, str] | None = None,
         folder: Path = Path(),
+        key_variable: str = keys.API_KEY,
     ) -> None:
         found: list[tuple[str, str]] = []
 
@@ -44,9 +45,10 @@ class Secrets:
         for name, path in [*environment.items(), *pairwise(words)]:
             if any(fits(known.key_files, name) for known in keys.servers()):
                 found += [(keys.API_KEY, key) for key in _keys_in(folder / path)]
-        api_keys = [value for name, value in found if name == keys.API_KEY]
-        # A flag comes after the variable that it overrides, and may list several keys.
-        self.api_key = api_keys[-1].split(",")[0].strip() if api_keys else None
+        api_keys = [value for name, value in found if name == key_variable]
+        self.api_key = api_keys[-1] if api_keys else None  # a flag comes after its variable
+        if self.api_key and key_variable == keys.API_KEY:  # which may list several
+            self.api_key = self.api_key.split(",")[0].strip()
 
         values = {own for _, value in found for own in _with_its_parts(value)}
         values |= {value for value in inherited if value not in shown}

@@ -7,6 +7,7 @@ import pytest
 from pytest_specdec.engines.llamacpp.own.typed import Typed
 from pytest_specdec.engines.llamacpp.own.wrapper import runnable
 from pytest_specdec.errors import SuiteError
+from pytest_specdec.known import LABELLED
 from tests.support.setups import DOCKER, findings, launchers, write_script
 from tests.test_telemetry import nvml  # noqa: F401  (a fixture)
 
@@ -53,7 +54,10 @@ def docker(lab):
 )
 def test_a_container_is_run_in_the_foreground_and_on_loopback(options, ours, address):
     contained = runnable(Typed(words=f"docker run {options} {NGRAM}".split()), Path()).words
-    assert " ".join(contained) == f"docker run --name specdec-{{port}} {ours} {NGRAM}{address}"
+    assert (
+        " ".join(contained)
+        == f"docker run {LABELLED} --name specdec-{{port}} {ours} {NGRAM}{address}"
+    )
 
 
 def test_the_runners_options_are_not_read_as_the_servers(docker):

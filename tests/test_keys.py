@@ -37,6 +37,12 @@ PLACES = [
     "vllm serve m --api-key {key} {key} --port 1",
     """vllm serve m --connector '{{"password": "{key}"}}'""",
     "./serve.sh --auth-token={key}",
+    "./serve.sh --key-{key}",
+    """vllm serve m --speculative-config '{{"method": "ngram", "hf_token": "{key}"}}'""",
+    """vllm serve m -sc '{{"model": {{"{name}": ["{key}"]}}}}' -sc.hf_token {key}""",
+    """llama-server --chat-template-kwargs '{{"api_key": "{key}"'""",
+    """LLAMA_ARG_CHAT_TEMPLATE_KWARGS='{{"api_key":"{key}"}}' llama-server""",
+    "LLAMA_ARG_API_PREFIX=/{key} llama-server --api-prefix /{key}",
     "./serve.sh {key} {key}= -p{key} -t {key} -m {key} -a {key} --new {key}",
     "./serve.sh docker {key} vllm {key}",
     "./serve.sh -H 'X-Api-Key: {key}' --header 'Authorization: Basic {key}'",
@@ -76,6 +82,15 @@ def test_a_planted_key_is_in_no_command_log_or_suite(place, shell):
         assert KEY not in Secrets(words, {}).scrubbed(f"+ {line}")
 
 
+@pytest.mark.parametrize("word", ["12345678901234567890", "1234-5678-9012-3456", "123456789"])
+def test_a_long_number_may_be_a_key(word):
+    assert hidden(["./s.sh", "-t", word]) == ["./s.sh", "-t", "***"]
+
+
+def test_a_flag_of_lower_case_letters_may_be_a_key_after_a_script():
+    assert hidden(["./s.sh", "--key-sekret123", "--jinja"]) == ["./s.sh", "***", "--jinja"]
+
+
 def test_a_list_of_keys_ends_at_the_next_flag():
     assert hidden(["--api-key", "a", "b", "--port", "1"]) == [
         "--api-key",
@@ -111,6 +126,9 @@ def test_the_suite_takes_what_it_lost_from_the_environment():
         "env -u X CUDA_VISIBLE_DEVICES=GPU-1a taskset -c 0-3 numactl -i all ./llama-server -m a",
         "docker run --rm --gpus all -v /m:/m -p {port}:8080 -e LLAMA_ARG_CTX_SIZE=4096 "
         "ghcr.io/ggml-org/llama.cpp:server-cuda -m /m/a.gguf --host 0.0.0.0",
+        "ionice -c3 chrt -f 10 stdbuf -oL ik-llama-server -ot exps=CPU -a coder",
+        "docker run --label=started-by-specdec my/image -hf org/model:Q4_K_M -c 1048576",
+        """llama-server --chat-template-kwargs '{"enable_thinking": false}'""",
         "./serve.sh {port} -m a.gguf -c 4096 --spec-type ngram-mod,draft-mtp",
         """vllm serve org/model -tp 2 --max_model_len=4096 -sc '{"method": "ngram"}'""",
         "python -m vllm.entrypoints.openai.api_server --model org/model -sc.method ngram",
@@ -137,7 +155,7 @@ def test_a_suite_gets_its_words_back_from_the_environment(tmp_path, monkeypatch)
     (path := tmp_path / "specdec.toml").write_text(text)
     with pytest.raises(SuiteError, match=r"SPECDEC_WORD_1.*Set that variable"):
         load_suite(str(path))
-    for name, value in zip(variables, ["it's a key", "2"], strict=True):
+    for name, value in zip(variables, ["it's a key", "--new=2"], strict=True):
         monkeypatch.setenv(name, value)
     assert list(load_suite(str(path)).target[0].command) == words
 
@@ -145,6 +163,11 @@ def test_a_suite_gets_its_words_back_from_the_environment(tmp_path, monkeypatch)
 def test_the_first_of_several_keys_is_sent():
     assert Secrets(["docker", "run", "-e", "LLAMA_API_KEY=one,two"], {}).api_key == "one"
     assert Secrets(["sh", "-c", "llama-server --api-key 'one'"], {}).api_key == "one"
+
+
+def test_vllms_key_may_have_a_comma_and_is_not_llama_servers():
+    words, given = ["docker", "run", "-e", "VLLM_API_KEY=a,b"], {"LLAMA_API_KEY": "other"}
+    assert Secrets(words, given, key_variable="VLLM_API_KEY").api_key == "a,b"
 
 
 PRESET = f"""[m]
@@ -272,7 +295,7 @@ def test_a_baseline_that_shows_a_word_matches_only_that_word(lab):
     path = lab.folder / "saved" / "baseline.json"
     stored = json.loads(path.read_text().replace("***", KEY))
     for cell in stored["cells"]:
-        cell["config"]["hidden_digest"] = None
+        cell["config"] |= {"hidden_digest": None, "edition": 3}
     path.write_text(json.dumps(stored))
     old = read_baseline(path).cells[-1].config
     new = read_baseline(lab.out).cells[-1].config

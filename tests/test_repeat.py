@@ -92,4 +92,4 @@ def test_a_script_gets_past_a_real_servers_key(tiny, server):
     tiny.check("--max-tokens", 4, "--", *words)
     store = Store(LocalFiles(tiny.out))
     script = how_to_repeat(store.config(tiny.cells()["tiny-solo"]["run"]), BODY)
-    assert len(replies(run(script, tiny.out))) == 1
+    assert len(replies(run(script, tiny.out, LLAMA_ARG_API_PREFIX="/v"))) == 1

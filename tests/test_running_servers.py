@@ -11,8 +11,10 @@ import pytest
 
 from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.errors import SuiteError
+from pytest_specdec.known import OUR_LABEL
 from pytest_specdec.machine import running_servers
 from pytest_specdec.machine.process import ServerProcess, free_port
+from pytest_specdec.machine.running_servers import _in_a_virtual_machine
 from tests.support import engines
 from tests.support.lab import DRAFTING, PLAIN, wait_for
 from tests.support.setups import launchers, write_script
@@ -113,6 +115,28 @@ def test_vllm_and_a_renamed_server_are_servers_too(lab, start):
         assert f"process {server.pid}" in running_servers.users_server()
         server.kill()
         server.wait()
+
+
+def test_so_is_one_whose_model_is_only_in_a_variable(start):
+    listen = "import socket, time; s = socket.create_server(('127.0.0.1', 0)); time.sleep(60)"
+    command = [sys.executable, "-c", listen]
+    with subprocess.Popen(command, env=os.environ | {"LLAMA_ARG_MODEL": "a"}) as server:
+        try:
+            wait_for(running_servers.users_server)
+            assert f"process {server.pid}" in running_servers.users_server()
+        finally:
+            server.kill()
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_theirs"),
+    [("a=b", True), (f"a=b,{OUR_LABEL}=", False), (f"map[{OUR_LABEL}:]", False)],
+)
+def test_a_container_is_ours_by_its_label(lab, monkeypatch, labels, is_theirs):
+    write_script("docker", f"echo 'specdec-1 llama.cpp:server run labels:{labels}'")
+    monkeypatch.setenv("PATH", str(lab.folder))
+    monkeypatch.setattr(running_servers.platform, "release", lambda: "microsoft")
+    assert list(_in_a_virtual_machine()) == ["the container specdec-1"] * is_theirs
 
 
 def test_a_server_that_a_daemon_started_for_us_is_ours(start):

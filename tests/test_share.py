@@ -6,8 +6,12 @@ from dataclasses import replace
 import pytest
 
 from pytest_specdec.jobs.publish import read_summary
+from pytest_specdec.records import Finding
 from pytest_specdec.report.answers.opening import Opening
 from pytest_specdec.report.exports.share import as_share
+from pytest_specdec.report.pages.html import as_html
+from pytest_specdec.report.pages.page import Page
+from pytest_specdec.report.pages.screen import opening_text
 from tests.support.lab import ROOT
 
 KEY = "sk-private-123"
@@ -70,12 +74,19 @@ def test_a_command_keeps_its_flags_and_loses_its_folders(summary, typed, shown):
 
 
 def test_a_log_loses_its_folders_and_a_reply_is_not_quoted(summary):
-    facts = [
-        ("Cause", r"can't open '/srv/me/a.gguf' or D:\me\b.gguf, at 3 tok/s"),
-        ("Output", "lossy. Worst case: 'my diary'."),
-    ]
-    text = as_share(summary, Opening(headline="x", facts=facts))
-    assert "- Cause: can't open 'a.gguf' or b.gguf, at 3 tok/s\n- Output: lossy.\n" in text
+    finding = Finding("history", "It differs.", script="runs/a/history.sh")
+    opening = Opening(
+        headline="x",
+        facts=[("Cause", r"can't open '/srv/me/a.gguf' or D:\me\b.gguf, at 3 tok/s")],
+        worst_cases=["'my diary'."],
+        findings={finding: finding.sentence},
+    )
+    text = as_share(summary, opening)
+    assert "history: It differs.\n- Cause: can't open 'a.gguf' or b.gguf, at 3 tok/s\n" in text
+    assert "my diary" not in text
+    for whole in (opening_text(opening), as_html(Page(title="", openings=[opening]))):
+        assert "my diary" in whole
+        assert "sh runs/a/history.sh" in " ".join(whole.split())
 
 
 def test_a_long_answer_is_cut_to_30_lines_and_says_so(summary):

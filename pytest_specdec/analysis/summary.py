@@ -132,7 +132,7 @@ def _decision(confirmed: list[CellResult], cells: list[CellResult], load: LoadRu
         c for c in cells if c.entry.campaign == "search" and c.entry.baseline_id == confirmed[0].id
     ]
     broken = [cell for cell in (*raced, *confirmed) if cell.broke_down]
-    tried = [cell.id for cell in raced if cell.n and not cell.is_baseline]
+    tried = [cell.entry.drafter_label() for cell in raced if cell.n and not cell.is_baseline]
     return replace(decide(confirmed, load), tried=tried, broken=broken)
 
 

@@ -8,7 +8,7 @@ from pytest_specdec.analysis.change.stored import stored_cell
 from pytest_specdec.errors import StoreError
 from pytest_specdec.records import StoredBaseline
 from pytest_specdec.store import Index, LocalFiles, Store
-from pytest_specdec.store.hiding import hidden_config
+from pytest_specdec.store.migration import migrated_config
 
 BASELINE = "baseline.json"
 AGAINST = "against.json"  # a gate's own copy of its stored baseline
@@ -24,7 +24,7 @@ def read_baseline(path: Path) -> StoredBaseline:
     if file != path and not file.exists():
         return _baseline_of(path)
     if stored := Store(LocalFiles(file.parent)).load(file.name, StoredBaseline):
-        cells = [replace(cell, config=hidden_config(cell.config)) for cell in stored.cells]
+        cells = [replace(cell, config=migrated_config(cell.config)) for cell in stored.cells]
         return replace(stored, cells=cells)
     raise StoreError(f"{file} is damaged, or is not a baseline. Run `specdec baseline RESULTS`.")
 

@@ -19,7 +19,7 @@ from pytest_specdec.report.writing import write_reports
 from pytest_specdec.shell import short_path
 from pytest_specdec.store import Index, LocalFiles, Store
 from pytest_specdec.store.folder import damaged
-from pytest_specdec.store.hiding import hidden_asked
+from pytest_specdec.store.migration import migrated_asked
 from pytest_specdec.suite import Suite
 
 HISTORY, _ASKED = "history.jsonl", "cells/asked.jsonl"
@@ -36,7 +36,7 @@ def read_summary(folder: Path) -> Summary:
     stored = store.load(AGAINST, StoredBaseline)
     if {entry.side for entry in entries if entry.gate} == {"new"} and stored is None:
         raise damaged(AGAINST)
-    asked = {own.session: hidden_asked(own) for own in store.read_lines(_ASKED, Asked)[0]}
+    asked = {own.session: migrated_asked(own) for own in store.read_lines(_ASKED, Asked)[0]}
     return replace(summarise(entries, store.needed_run, stored), asked=asked)
 
 

@@ -19,6 +19,12 @@ from pytest_specdec.prompts.routes import COMPLETIONS
 from pytest_specdec.prompts.rows import prompt_of
 
 _COLUMN_BYTES = 640  # padded to this, so that it can be written again in place
+# llama-server's own, for which there is room. A fork may tell more.
+_TIMINGS = {"cache_n", "draft_n", "draft_n_accepted"} | {
+    f"{phase}_{figure}"
+    for phase in ("prompt", "predicted")
+    for figure in ("n", "ms", "per_token_ms", "per_second")
+}
 _ROW_END = b"}\n"
 
 
@@ -52,17 +58,11 @@ class Row:
     def _fill_in(self) -> None:
         if not self.is_finished:
             return
-        ended, timings = round(time.time(), 3), self.reply.timings
-        known = self._request.model_copy(update={"ended": ended, "reply_tokens": self.reply.tokens})
-        counts = {name: value for name, value in timings.items() if isinstance(value, int)}
-        # A fork may tell more than there is room for.
-        columns = (
-            _column(known.model_copy(update={"timings": kept or None}))
-            for kept in (timings, counts, None)
-        )
-        column = next(column for column in columns if len(column) == _COLUMN_BYTES)
+        timings = {name: own for name, own in self.reply.timings.items() if name in _TIMINGS}
+        told = {"ended": round(time.time(), 3), "reply_tokens": self.reply.tokens}
+        column = _column(self._request.model_copy(update=told | {"timings": timings or None}))
         with suppress(OSError, ValueError):  # a full disk or Ctrl-C must not cut the reply short
-            # Somebody may have emptied or edited the file meanwhile.
+            # Unless the file was edited meanwhile, or the column has outgrown its room.
             self._file.seek(self._offset)
             if self._file.read(len(column)) == self._written:
                 self._file.seek(self._offset)

@@ -18,31 +18,27 @@ from pathlib import Path
 import psutil
 
 from pytest_specdec.errors import SuiteError
+from pytest_specdec.keys import servers
+from pytest_specdec.known import (
+    LAUNCHERS,
+    OUR_LABEL,
+    PYTHON,
+    RUNNER,
+    RUNNERS,
+    SHELL,
+    fits,
+    program_name,
+)
 from pytest_specdec.shell import find_program
 
 OUR_MARK = "SPECDEC_LAUNCHED"  # a variable of all that we start, which our other runs see too
-RUNNERS = ("docker", "podman", "nerdctl")
-# Forks and packages add to the name, as in ik-llama-server and llama-server-vulkan.
-_LLAMA_SERVER = re.compile(r"[\w.-]*llama[-_]server[\w-]*|llama")
-_OTHER_SERVER = re.compile(r"llama-swap[\w-]*|vllm|vllm\.entrypoints\.[\w.]+")
-_INTERPRETER = re.compile(r"[Pp]ython[\d.]*|(ba|da|z)?sh")
-_SERVER_IMAGE = re.compile(r"llama[._-]?(cpp|server|swap)|vllm|\.gguf")
-# These do nothing but run the rest of their command.
-_LAUNCHERS = ("numactl", "taskset", "nice", "ionice", "chrt", "env", "stdbuf", "sudo", "uv")
+_LISTING = "{{.Names}} {{.Image}} {{.Command}} labels:{{.Labels}}"
 _OUR_NETWORK = re.compile(r"\s-+net(work)?[ =]host")
 _REACHES_THE_HOST = re.compile(r"--pid(=.*)?|.*\.sock\b.*|--use-api-socket")
 
 
-def _name(word: str) -> str:
-    return re.split(r"[/\\]", word)[-1].removesuffix(".exe")
-
-
-def names_the_server(word: str) -> bool:
-    return bool(_LLAMA_SERVER.fullmatch(_name(word)))
-
-
 def _names_any_server(word: str) -> bool:
-    return names_the_server(word) or bool(_OTHER_SERVER.fullmatch(_name(word)))
+    return any(fits(f"{own.program}|{own.proxies}", program_name(word)) for own in servers())
 
 
 def is_script(program: Path) -> bool:
@@ -55,28 +51,28 @@ def refuse_beside_a_server(command: Sequence[str], folder: Path, search: str | N
     """Called before each run of a command, since a server may have started since the last."""
     if not only_serves(command, folder, search) and (server := users_server()):
         raise SuiteError(
-            f"{_name(command[0])} was not run, because a server of yours is running ({server}), "
-            "and a script or an unknown program could end it. Stop that server first, or give "
-            "the server's own command, which is safe beside it."
+            f"{program_name(command[0])} was not run, because a server of yours is running "
+            f"({server}), and a script or an unknown program could end it. Stop that server "
+            "first, or give the server's own command, which is safe beside it."
         )
 
 
 def only_serves(command: Sequence[str], folder: Path, search: str | None) -> bool:
     """Whether each program, up to a server or a container's runner, is one that we know."""
     for at, word in enumerate(command):
-        name, found = _name(word), find_program(word, folder, search)
+        name, found = program_name(word), find_program(word, folder, search)
         if not found:
             if os.path.isfile(folder / word):  # noqa: PTH113  (a launcher may run it)
                 return False
         elif is_script(Path(found)):
             return name == "vllm" and b"from vllm.entrypoints" in Path(found).read_bytes()
-        elif name.removesuffix("-compose") in RUNNERS:
+        elif RUNNER.is_named(word):
             return _is_confined(command[at:])
-        elif name.startswith("python"):
+        elif PYTHON.is_named(word):
             module = command[at + 1 : at + 3]
             return len(module) == 2 and module[0] == "-m" and _names_any_server(module[1])
-        elif name not in _LAUNCHERS:
-            return names_the_server(name)
+        elif not any(launcher.is_named(word) for launcher in LAUNCHERS):
+            return any(server.is_named(word) for server in servers())
     return False
 
 
@@ -112,10 +108,11 @@ def _serves(process: psutil.Process) -> bool:
     """By its name, so also while it loads. Under another name, by its model and its port."""
     words = _words(process)
     programs = [word for word in words if not word.startswith("-")]
-    is_interpreted = bool(programs and _INTERPRETER.fullmatch(_name(programs[0])))
+    is_interpreted = any(PYTHON.is_named(word) or SHELL.is_named(word) for word in programs[:1])
     if any(map(_names_any_server, programs[: 2 if is_interpreted else 1])):
         return True
-    if not any(word.endswith(".gguf") for word in words):
+    given = [*words, *_variables(process)]
+    if not any(fits(server.models, word) for server in servers() for word in given):
         return False
     try:
         return any(one.status == psutil.CONN_LISTEN for one in process.net_connections("all"))
@@ -139,9 +136,13 @@ def _is_ours(server: psutil.Process, processes: list[psutil.Process]) -> bool:
 
 
 def _has_our_mark(process: psutil.Process) -> bool:
+    return OUR_MARK in _variables(process)
+
+
+def _variables(process: psutil.Process) -> list[str]:
     with suppress(psutil.Error, OSError):
-        return OUR_MARK in process.environ()
-    return False
+        return list(process.environ())
+    return []
 
 
 def _in_a_virtual_machine() -> Iterator[str]:
@@ -149,9 +150,11 @@ def _in_a_virtual_machine() -> Iterator[str]:
     if sys.platform == "linux" and "microsoft" not in platform.release().lower():
         return
     for runner in filter(None, map(shutil.which, RUNNERS)):
-        asked = [runner, "ps", "--no-trunc", "--format", "{{.Names}} {{.Image}} {{.Command}}"]
+        asked = [runner, "ps", "--no-trunc", "--format", _LISTING]
         with suppress(OSError, subprocess.SubprocessError):
             listed = subprocess.run(asked, capture_output=True, timeout=30).stdout
             for line in listed.decode(errors="replace").splitlines():
-                if _SERVER_IMAGE.search(line) and not line.startswith("specdec-"):
+                container, _, labels = line.partition(" labels:")
+                is_server = any(fits(server.containers, container) for server in servers())
+                if is_server and OUR_LABEL not in re.split(r"[\s,=:\[]", labels):
                     yield f"the container {line.split()[0]}"

@@ -24,9 +24,16 @@ class Finding:
     script: str | None = None  # in the results folder, which shows it again
     needs_time: bool = False  # a larger budget would mend it
 
+    @property
+    def sentence(self) -> str:
+        return f"{self.kind}: {self.message}"
+
+    @property
+    def to_see(self) -> str:
+        return f" To see it, from the results folder: sh {self.script}" if self.script else ""
+
     def __str__(self) -> str:
-        to_see = f" To see it, from the results folder: sh {self.script}" if self.script else ""
-        return f"{self.kind}: {self.message}{to_see}"
+        return self.sentence + self.to_see
 
 
 @dataclass(frozen=True, kw_only=True)

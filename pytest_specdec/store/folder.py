@@ -14,7 +14,6 @@ from pytest_specdec.records.runs import LINE_FILES, Line
 from pytest_specdec.shell import slug
 from pytest_specdec.store import migration
 from pytest_specdec.store.files import Files
-from pytest_specdec.store.hiding import hidden_config
 
 FORMAT = 1
 _COUNT = "values"
@@ -99,7 +98,7 @@ class Store:
 
     def config(self, run: str | None) -> RunConfig | None:
         config = self.load(f"runs/{run}/config.json", RunConfig) if run else None
-        return hidden_config(config) if config else None
+        return migration.migrated_config(config) if config else None
 
     def run(self, name: str | None) -> Run | None:
         config = self.config(name)

@@ -13,10 +13,12 @@ from typing import Any
 from pytest_specdec.analysis.basis.sample import lost_prompts, paired
 from pytest_specdec.analysis.cell.result import LoadRun, runs_of
 from pytest_specdec.cache import digest
-from pytest_specdec.records import Entry, Record, Run, RunKey, Sampling
+from pytest_specdec.keys import hidden, hidden_digest, shown_option, shown_urls, shown_variables
+from pytest_specdec.records import Asked, Entry, Record, Run, RunConfig, RunKey, Sampling
 from pytest_specdec.records.index import EDITION
 from pytest_specdec.records.key import canonical
 from pytest_specdec.registry import engine_module
+from pytest_specdec.shell import runnable_line, split_words
 from pytest_specdec.store.files import Files
 
 _THIRD_EDITION = 3  # of the method, as 20288e5 has it
@@ -88,6 +90,29 @@ def _repr(value: Any) -> str:
         return repr(value)
     fields = dict.fromkeys([*_FIELDS[name].split(), *canonical(value)])
     return f"{name}({', '.join(f'{field}={_repr(getattr(value, field))}' for field in fields)})"
+
+
+def migrated_config(config: RunConfig) -> RunConfig:
+    """They stored words that are hidden now."""
+    if config.edition == EDITION:
+        return config
+    shown = replace(
+        config,
+        build=shown_urls(config.build),
+        command=hidden(config.command),
+        extra_args=hidden(config.extra_args),
+        environment=shown_variables(config.environment, config.environment),
+    )
+    if shown != config and config.to_paste:
+        to_paste = runnable_line(hidden(split_words(config.to_paste)))
+        shown = replace(shown, to_paste=to_paste, diff=None)
+    return replace(shown, hidden_digest=hidden_digest(config.command or config.extra_args))
+
+
+def migrated_asked(asked: Asked) -> Asked:
+    """It has no edition, and hiding twice changes nothing."""
+    options = [*map(shown_option, asked.options)]
+    return replace(asked, options=options, commands=[*map(hidden, asked.commands)])
 
 
 def migrated_run(run: Run, files: Files) -> Run:

@@ -7,17 +7,15 @@ import os
 import re
 import subprocess
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _IGNORE = ".gitignore"
 _IGNORE_ALL = "# Written by pytest-specdec: results hold prompts and replies.\n*\n"
-_RUN = re.compile(r".+-[\da-f]{16}-\d+")
-# All that earlier releases wrote at the top of a results folder.
 _EARLIER_FILE = re.compile(
-    r"(report|compare)\.html|(report|share|bug-report)\.md|history\.jsonl|\.lock"
-    r"|(summary|model-hashes|gate|against|tune|versus|bisect)\.json|\.derived"
+    r"(report|compare)\.html|(report|share|bug-report)\.md|history\.jsonl"
+    r"|(summary|model-hashes|gate|against|tune|versus|bisect)\.json"
 )
-_EARLIER_FOLDERS = ("runs", "cells", "tables", "figures", "ci")
 
 
 def opener(path: str, flags: int) -> int:
@@ -40,17 +38,12 @@ def make_room_for(file: Path, root: Path) -> None:
 
 def close_earlier_results(root: Path) -> None:
     """Earlier releases left theirs open."""
-    runs = [path for path in root.glob("runs/*") if _RUN.fullmatch(path.name)]
+    runs = [config.parent for config in root.glob(f"runs/*-{'[0-9a-f]' * 16}-*/config.json")]
     if not runs or any(map(_is_closed, (root, root / "runs", root / "cells"))):
         return
-    files = [path for path in root.iterdir() if _EARLIER_FILE.fullmatch(path.name)]
-    if all(path in files or path.name in _EARLIER_FOLDERS for path in root.iterdir()):
-        _close(root)
-        return
-    for folder in filter(Path.is_dir, [*runs, root / "cells"]):
-        _close(folder)
-    for file in files:
-        _restrict(file)
+    for path in (*runs, *root.glob("cells")):
+        _close(path)
+    for file in (path for path in root.iterdir() if _EARLIER_FILE.fullmatch(path.name)):
         _exclude(file)
 
 
@@ -75,14 +68,18 @@ def _restrict(path: Path) -> None:
 
 def _exclude(file: Path) -> None:
     """In the repository's own list, which leaves the user's .gitignore as it is."""
-    question = ["git", "rev-parse", "--git-path", "info/exclude", "--show-prefix"]
-    with suppress(OSError, subprocess.CalledProcessError):  # no git, or no repository
-        answer = subprocess.run(question, cwd=file.parent, capture_output=True, check=True)
-        name, prefix = answer.stdout.split(b"\n")[:2]
+    _restrict(file)
+    with suppress(OSError, ValueError):  # no git, or no repository
+        name, prefix = _asked_of_git(file.parent.absolute())
         line = b"/" + re.sub(rb"[][*?\\ ]", rb"\\\g<0>", prefix + os.fsencode(file.name))
         listing = file.parent / os.fsdecode(name)
         listing.parent.mkdir(exist_ok=True)
-        listed = listing.read_bytes() if listing.exists() else b""
-        if line not in listed.splitlines():
-            with listing.open("ab") as end:
-                end.write((b"" if listed.endswith(b"\n") else b"\n") + line + b"\n")
+        with listing.open("a+b") as end:
+            if line not in listing.read_bytes().splitlines():
+                end.write(b"\n" + line + b"\n")
+
+
+@cache
+def _asked_of_git(folder: Path) -> list[bytes]:
+    question = ["git", "rev-parse", "--git-path", "info/exclude", "--show-prefix"]
+    return subprocess.run(question, cwd=folder, capture_output=True).stdout.splitlines()

@@ -1,7 +1,6 @@
 """A suite file for the user's own server."""
 
 import os
-import re
 import tomllib
 from itertools import pairwise
 from pathlib import Path
@@ -29,14 +28,19 @@ def suite_text(
     for key in target.keys() & {"preset", "llama_swap"}:
         target[key] = seen_from_there(target[key])
 
+    inherited: set[str] = set()
+
     def from_environment(variable: str, value: str) -> str:
         variables.append(variable or f"{PREFIX}{len(variables) + 1}")
-        return f'"${variable}"' if variable else f"${{{variables[-1]}}}"
+        if not variable:
+            return f"${{{variables[-1]}}}"
+        inherited.add(stand_in := f'"${variable}"')
+        return stand_in
 
     for key in sorted(target.keys() & {"url", "baseline_url"}):
         target[key] = shown_urls(target[key], from_environment)
     if "command" in target:
-        words = _inheriting(masked(target["command"], from_environment))
+        words = _inheriting(masked(target["command"], from_environment), inherited)
         words = [seen_from_there(word) for word in words]
         line = command_line(words)
         target["command"] = line if split_words(line) == words else words
@@ -49,14 +53,15 @@ def suite_text(
     return text, list(dict.fromkeys(variables))
 
 
-def _inheriting(words: list[str]) -> list[str]:
+def _inheriting(words: list[str], inherited: set[str]) -> list[str]:
     """Without what only passes a variable on, which no shell would do here. Servers inherit it."""
     kept: list[str] = []
     for before, word in pairwise(["", *words]):
-        if not (match := re.fullmatch(r'(\S*=)?"\$[A-Za-z_]\w*"', word)):
+        name, _, value = word.rpartition("=")
+        if value not in inherited or " " in name:  # a script's shell fills it in
             kept.append(word)
-        elif not match[1]:
+        elif not name:
             kept = kept[:-1] if before.startswith("-") else kept  # the flag goes with its value
         elif before in ("-e", "--env") or word.startswith(("-e", "--env=")):
-            kept.append(match[1].removesuffix("="))  # a container then takes it from ours
+            kept.append(name)  # a container then takes it from ours
     return kept

@@ -9,7 +9,12 @@ from statsmodels.stats.multitest import multipletests
 from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise
 from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.cell.result import CellResult, LoadRun
-from pytest_specdec.analysis.change.stored import differences, flags_of, pairs_of
+from pytest_specdec.analysis.change.stored import (
+    differences,
+    flags_of,
+    other_hidden_words,
+    pairs_of,
+)
 from pytest_specdec.analysis.speed.speedup import ratio_of_means, wall_times
 from pytest_specdec.records import RunConfig
 from pytest_specdec.records.runs import UNIDENTIFIED
@@ -97,8 +102,8 @@ def what_differs(a: RunConfig, b: RunConfig) -> dict[str, tuple[str, str]]:
     before, after = facts(a), facts(b)
     found = {key: (before.get(key) or "-", after.get(key) or "-") for key in before | after}
     found = {key: pair for key, pair in found.items() if pair[0] != pair[1] and not same.get(key)}
-    if not found and a.hidden_digest and b.hidden_digest and a.hidden_digest != b.hidden_digest:
-        return {"hidden words": (a.hidden_digest, b.hidden_digest)}
+    if not found and (digests := other_hidden_words(a, b)):
+        return {"hidden words": digests}
     if not found and a.fingerprint and b.fingerprint and a.fingerprint != b.fingerprint:
         return {"files that the command names, or hidden values": (a.fingerprint, b.fingerprint)}
     return found

@@ -9,6 +9,7 @@ from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.analysis.basis.sample import Pair, Sample, on_one_clock, paired, usable
 from pytest_specdec.analysis.cell.result import CellResult, LoadRun, runs_of
 from pytest_specdec.cache import digest
+from pytest_specdec.known import LABELLED
 from pytest_specdec.records import Record, Reference, RunConfig, StoredCell
 
 _STORED_PROMPTS = 240
@@ -30,16 +31,22 @@ def differences(new: RunConfig, old: RunConfig) -> list[str]:
         if old.command
         else (new.extra_args, old.extra_args),
     }
-    if new.hidden_digest and old.hidden_digest and new.hidden_digest != old.hidden_digest:
-        pairs["arguments"] = (new.hidden_digest, old.hidden_digest)
+    if digests := other_hidden_words(new, old):
+        pairs["arguments"] = digests
     return [name for name, (ours, theirs) in pairs.items() if ours != theirs]
+
+
+def other_hidden_words(a: RunConfig, b: RunConfig) -> tuple[str, str] | None:
+    """Their digests, if both have one and they differ."""
+    ours, theirs = a.hidden_digest, b.hidden_digest
+    return (ours, theirs) if ours and theirs and ours != theirs else None
 
 
 def flags_of(config: RunConfig) -> dict[str, str]:
     """The user's own flags, each with its values. Where a model's file lies is left out."""
     files = {file.name for file in (*config.target, *config.draft)}
     flag, found = "", dict[str, list[str]]()
-    for word in config.chosen_words:
+    for word in (word for word in config.chosen_words if word != LABELLED):
         if re.fullmatch(r"--?[A-Za-z][\w.-]*", word):
             found.setdefault(flag := word, [])
         else:

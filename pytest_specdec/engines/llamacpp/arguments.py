@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help
 from pytest_specdec.engines.llamacpp.stages import Stage, stages_in
+from pytest_specdec.known import spelled
 from pytest_specdec.suite.flags import Meaning
 
 K_FLAGS = (*RENAMED["k"], "--draft", "--draft-n")
@@ -37,8 +38,8 @@ class Arguments:
             last = self.items[-1] if self.items else Argument("", ())
             option = self.help.options.get(last.flag) or self.help.removed.get(last.flag)
             awaits = bool(option and option.takes_value and not last.words[1:])
-            if _FLAG.fullmatch(word) and (not awaits or _spelled(word) in self.help.options):
-                self.items.append(Argument(_spelled(word), (word,)))
+            if _FLAG.fullmatch(word) and (not awaits or spelled(word) in self.help.options):
+                self.items.append(Argument(spelled(word), (word,)))
             elif awaits or (last.flag and not option):
                 self.items[-1] = Argument(last.flag, (*last.words, word))
             else:
@@ -98,10 +99,6 @@ class Arguments:
         if self.has("--spec-default"):
             named.append("ngram-mod")
         return [name for name in dict.fromkeys(named) if name != "none"]
-
-
-def _spelled(word: str) -> str:
-    return word.replace("_", "-") if word.startswith("--") else word
 
 
 def meaning_of(args: Sequence[str]) -> Meaning:

@@ -3,10 +3,16 @@
 from pytest_specdec.known import Known, any_of
 
 KNOWN = Known(
-    program=r"llama|llama-server[\w.-]*|llama\.cpp(:[\w.-]+)?",
+    program=r"llama|[\w.-]*llama[-_]server[\w-]*",  # forks and packages add to the name
+    image=r"llama(\.cpp|-server)(:[\w.-]+)?",
     subcommands="serve",
     switches=any_of("""
         -(h|v|cl|e|sp|bs|nr|ag|no-ag|kvu|no-kvu|kvo|nkvo|cb|nocb|dio|ndio|cmoed?|fmoe|rtr)
+        --(no-)?(jinja|mmap|mlock|direct-io|repack|warmup|perf|metrics|slots|props|(web)?ui)
+        --(no-)?((kv|op|mmproj)-offload|kv-unified|swa-full|context-shift|cont-batching)
+        --(no-)?(cache-(prompt|idle-slots)|(spec-draft-)?backend-sampling|prefill-assistant)
+        --(cpu-moe(-draft)?|spec-(default|draft-cpu-moe)|ignore-eos|offline|verbose)
+        --(help|version|list-devices|log-(disable|prefix|timestamps|verbose))
     """),
     settings=any_of(r"""
         -(m|md|mm|mu|mmu|dr|hf|hfr|hff|hfd|hfrd|a|lcs|lcd|lm|j|jf|l|s|n|r|rea|lv|to|sps)
@@ -30,10 +36,12 @@ KNOWN = Known(
         --(xtc|dry|adaptive|dynatemp)-[a-z-]+ --mirostat(-lr|-ent)? --reverse-prompt
         --(grammar|json-schema|chat-template)(-file)? --chat-template-kwargs
         --reasoning(-format|-budget|-budget-message)?
-        --(host|port|api-prefix|path|timeout|sse-ping-interval|sleep-idle-seconds)
+        --(host|port|path|timeout|sse-ping-interval|sleep-idle-seconds)
         --(slot-save-path|slot-prompt-similarity|media-path|api-key-file|ssl-(key|cert)-file)
         --log-(file|colors|verbosity|prompts-dir) --verbosity
     """),
+    own_settings=r"-(hf|hfr|hff|hfd|hfrd|otd?)|--(hf-.*|spec-draft-hf|.*override-tensor.*)",
+    json_fields="(enable_|preserve_|clear_)?thinking|reasoning_effort",
     values=any_of(r"""
         .*\.(gguf|jinja) i?q\d_\w{1,2} b?f(16|32) (CUDA|Vulkan|ROCm|SYCL)\d
         ((draft|ngram)[-_](simple|mtp|eagle3|dflash|dspark|mod|cache|map[-_]k(4v)?),?)+
@@ -45,10 +53,11 @@ KNOWN = Known(
         LLAMA_ARG_(MODEL|MMPROJ)(_URL)? LLAMA_ARG_(HF_REPO|HFD_REPO|HF_FILE|DOCKER_REPO|ALIAS)
         LLAMA_ARG_(SPEC_TYPE|SPEC_DRAFT_MODEL|SPEC_DRAFT_HF_REPO|MODEL_DRAFT|MODELS_(DIR|PRESET))
         LLAMA_ARG_(DEVICE|SPLIT_MODE|OVERRIDE_TENSOR|NUMA|RPC|LOAD_MODE|ROPE_SCALING_TYPE)
-        LLAMA_ARG_(CHAT_TEMPLATE(_FILE|_KWARGS)?|THINK|HOST|API_PREFIX|API_KEY_FILE|LOG_FILE)
+        LLAMA_ARG_(CHAT_TEMPLATE(_FILE|_KWARGS)?|THINK|HOST|API_KEY_FILE|LOG_FILE)
     """),
     credentials={
         "--api-key": "LLAMA_API_KEY",
+        "--api-prefix": "LLAMA_ARG_API_PREFIX",
         "-hft": "HF_TOKEN",
         "--hf-token": "HF_TOKEN",
         "--ui-config": "LLAMA_ARG_UI_CONFIG",
@@ -56,4 +65,8 @@ KNOWN = Known(
         "--mcp-servers-json": "LLAMA_ARG_MCP_SERVERS_JSON",
     },
     key_files="--api-key-file|LLAMA_ARG_API_KEY_FILE",
+    proxies=r"llama-swap[\w-]*",
+    models=r".*\.gguf|LLAMA_ARG_(MODEL|MODEL_URL|HF_REPO|DOCKER_REPO|MODELS_(DIR|PRESET))",
+    containers=r".*(llama[._-]?(cpp|server|swap)|\.gguf).*",
 )
+names_the_server = KNOWN.is_named

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 _LAUNCHED = """\
 command -v curl >/dev/null || {{ echo "Install curl first." >&2; exit 1; }}
 port=${{PORT:-18080}}
-url=http://127.0.0.1:$port{prefix}
+url=http://127.0.0.1:$port$LLAMA_ARG_API_PREFIX
 log=$(mktemp)
 export LLAMA_API_KEY="${{LLAMA_API_KEY:-$(od -An -N12 -tx1 /dev/urandom | tr -d ' ')}}"
-stray=$(env | sed -n 's/^\\(LLAMA_ARG_[A-Z0-9_]*\\)=.*/-u \\1/p')
+stray=$(env | sed -n '/^LLAMA_ARG_API_PREFIX=/d; s/^\\(LLAMA_ARG_[A-Z0-9_]*\\)=.*/-u \\1/p')
 {notes}health() {{ send -m 5 -o /dev/null -w '%{{http_code}}' "$url/health" 2>/dev/null; }}
 fail() {{ tail -n 20 "$log"; echo "$1"; exit 1; }} >&2
 end() {{ set -- $1 $(pgrep -P $1); kill $1; shift; for child; do end $child; done; }}
@@ -137,9 +137,7 @@ def _launched(config: RunConfig) -> str:
     server = "exec env $stray " + " ".join(map(_quoted, masked(words, from_environment)))
     unknown = ", ".join(name for name in dict.fromkeys(needed) if name != API_KEY)
     note = f"These were not stored, so set them as they were: {unknown}"
-    prefix = Arguments(config.command).value("--api-prefix")
     return _LAUNCHED.format(
-        prefix=_quoted(prefix or config.environment.get("LLAMA_ARG_API_PREFIX", "")),
         notes=f"echo {shlex.quote(note)} >&2\n" if unknown else "",
         server=f"cd {_quoted(config.folder)} && {server}" if config.folder else server,
     )

@@ -10,8 +10,9 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from pytest_specdec.engines.shared.container import Container, is_container
-from pytest_specdec.engines.shared.outputs import Outputs, flag_in
+from pytest_specdec.engines.shared.outputs import Outputs
 from pytest_specdec.errors import SuiteError
+from pytest_specdec.known import flag_in
 
 # The last two flags are those of older builds and of ik_llama.cpp.
 OUTPUTS = Outputs(

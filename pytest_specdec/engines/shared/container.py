@@ -12,8 +12,8 @@ import psutil
 
 from pytest_specdec.engines.shared.as_typed import text_of
 from pytest_specdec.errors import SuiteError
+from pytest_specdec.known import LABELLED, RUNNERS
 from pytest_specdec.machine.process import PORT
-from pytest_specdec.machine.running_servers import RUNNERS
 from pytest_specdec.remedies import remedy
 
 _NAME = "specdec-{port}"
@@ -78,7 +78,8 @@ class Container:
         # Written out, so that a baseline can do without those that turn speculation on.
         from_files = [word for line in self._lines_of_files() for word in ("-e", line)]
         published = [] if self.shares_our_network else self._published(server_port)
-        return [*self._start, "--name", _NAME, *published, *from_files, *kept, *self._image]
+        ours = [LABELLED, "--name", _NAME, *published]
+        return [*self._start, *ours, *from_files, *kept, *self._image]
 
     def _published(self, server_port: str | None) -> list[str]:
         ports = self._values("--publish")

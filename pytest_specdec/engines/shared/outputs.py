@@ -4,11 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_specdec.engines.shared.container import without_variables
-
-
-def flag_in(word: str) -> str:
-    """As both servers read it: --log_file=a is --log-file."""
-    return word.partition("=")[0].partition(".")[0].replace("_", "-")
+from pytest_specdec.known import flag_in
 
 
 @dataclass(frozen=True)

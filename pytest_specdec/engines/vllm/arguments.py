@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any, Self
 
 from pytest_specdec.errors import SuiteError
+from pytest_specdec.known import spelled
 
 CONFIG, STEP_METRICS = "--speculative-config", "--per-request-spec-decode-metrics"
 K = "num_speculative_tokens"
@@ -55,7 +56,7 @@ class Item:
 
 def _full_name(flag: str) -> str:
     """Underscores count as dashes, and a flag may be cut short while it stays unique."""
-    name = CONFIG if flag == "-sc" else flag.replace("_", "-")
+    name = CONFIG if flag == "-sc" else spelled(flag)
     longer = [own for own in _SPECULATIVE if own.startswith(name)]
     return longer[0] if len(longer) == 1 and len(name) > len("--spec-") else name
 

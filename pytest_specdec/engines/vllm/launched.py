@@ -97,14 +97,12 @@ class Launched(Client):
         self._start, self._keep_log, command = start, keep_log, start.measurable()
         words, stop = command.runnable(start.folder)
         environment = OUTPUTS.out_of_environment(os.environ | command.variables)
-        self._secrets = Secrets(words, environment, command.variables, start.folder)
+        self._secrets = Secrets(words, environment, command.variables, start.folder, API_KEY)
         self._process = ServerProcess(words, env=environment, folder=start.folder, stop=stop)
         self.shown = command_line(hidden(self._process.command))
         _log.info("launching %s", self.shown)
-        passed = (word.partition(f"{API_KEY}=")[2] for word in command.program)
-        key = command.arguments.value("--api-key") or next(filter(None, passed), None)
         url = f"http://127.0.0.1:{self._process.port}"
-        super().__init__(Transport(url, key or environment.get(API_KEY)), start.timeout)
+        super().__init__(Transport(url, self._secrets.api_key), start.timeout)
 
     def bring_up(self) -> None:
         def tell(waited: float) -> None:

@@ -4,14 +4,20 @@ from dataclasses import replace
 
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted, fastest, speedups
-from pytest_specdec.records import Asked
+from pytest_specdec.records import Asked, Finding
 from pytest_specdec.records.kinds import is_ngram
 from pytest_specdec.remedies import remedy
 from pytest_specdec.report.answers.chart import Bar, Chart
 from pytest_specdec.report.answers.costs import memory_words, time_sentences
 from pytest_specdec.report.answers.failures import failure_headline
 from pytest_specdec.report.answers.opening import Opening, Step, cause_in_full
-from pytest_specdec.report.answers.output import NO_DRAFTER, NOT_COMPARED, output_words, safety_of
+from pytest_specdec.report.answers.output import (
+    NO_DRAFTER,
+    NOT_COMPARED,
+    output_words,
+    safety_of,
+    worst_cases,
+)
 from pytest_specdec.report.answers.sizes import (
     crossing_depth,
     limit_sentences,
@@ -49,18 +55,19 @@ def own_opening(baseline: CellResult, cell: CellResult, asked: Asked) -> Opening
             ("Output", output_words(cell)),
             ("Memory", memory_words(cell, baseline)),
         ],
+        worst_cases=worst_cases(cell),
     )
     return replace(opening, job="Check", findings=_findings(baseline, cell))
 
 
-def _findings(baseline: CellResult, cell: CellResult) -> list[str]:
+def _findings(baseline: CellResult, cell: CellResult) -> dict[Finding, str]:
     """Those that fail it come first. What both servers show is told once."""
     kinds = {finding.kind for finding in cell.findings}
     found = [
         *cell.findings,
         *(own for own in baseline.findings if own.fails or own.kind not in kinds),
     ]
-    return list(dict.fromkeys(map(str, sorted(found, key=lambda finding: not finding.fails))))
+    return {own: own.sentence for own in sorted(found, key=lambda finding: not finding.fails)}
 
 
 def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) -> Opening | None:

@@ -3,7 +3,7 @@
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.report.answers.chart import share_words
 from pytest_specdec.report.answers.sizes import sizes_sentence
-from pytest_specdec.report.words.sentences import counted
+from pytest_specdec.report.words.sentences import counted, sentences
 
 
 def time_sentences(cell: CellResult) -> str:
@@ -15,7 +15,7 @@ def time_sentences(cell: CellResult) -> str:
         _basis(cell),
         sizes_sentence(cell),
     ]
-    return " ".join(filter(None, parts))
+    return sentences(*parts)
 
 
 def _basis(cell: CellResult) -> str:

@@ -11,6 +11,7 @@ from pytest_specdec.report.answers.output import BROKE_DOWN, safe_within
 from pytest_specdec.report.tables.table import estimate
 from pytest_specdec.report.words.commands import again, bisecting, for_longer, saving_a_baseline
 from pytest_specdec.report.words.gate import CAUSES, gate_lines, headline
+from pytest_specdec.report.words.sentences import finding_sentences
 
 
 def gate_opening(gate: GateResult, asked: Asked) -> Opening:
@@ -22,7 +23,10 @@ def gate_opening(gate: GateResult, asked: Asked) -> Opening:
         safety=_safety(gate.cells),
         step=_next_step(worst_first, asked),
         chart=Chart(title="Change in speed", bars=bars, of_time=False, tolerance=gate.tolerance),
-        facts=[("", line) for line in (f"{headline(gate)}.", *gate_lines(gate))],
+        facts=[
+            ("", line) for line in (f"{headline(gate)}.", *gate_lines(gate, with_findings=False))
+        ],
+        findings=finding_sentences(worst_first, without="incomplete"),
     )
 
 

@@ -29,7 +29,7 @@ def log_opening(tally: Tally, saving: "Saving | None") -> Opening:
         headline=faults[0] if faults else answer,
         chart=_by_depth(saving) if saving else None,
         facts=facts,
-        findings=[finding.message for finding in findings],
+        findings={finding: finding.message for finding in findings},
         step=_FOR_A_SPEEDUP if whole.drafted and not (saving or faults) else None,
     )
 

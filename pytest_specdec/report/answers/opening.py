@@ -4,6 +4,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pytest_specdec.records import Finding
 from pytest_specdec.report.answers.chart import Chart
 
 _LONGEST_CAUSE = 140  # characters, in a headline
@@ -32,7 +33,12 @@ class Opening:
     chart: Chart | None = None
     more_charts: list[Chart] = field(default_factory=list)
     facts: list[Fact] = field(default_factory=list)
-    findings: list[str] = field(default_factory=list)
+    worst_cases: list[str] = field(default_factory=list)  # they quote replies
+    findings: dict[Finding, str] = field(default_factory=dict)  # told without their scripts
+
+    @property
+    def all_facts(self) -> list[Fact]:
+        return [*self.facts, *(("Worst case", text) for text in self.worst_cases)]
 
     @property
     def charts(self) -> list[Chart]:

@@ -51,6 +51,14 @@ def safe_within(verdicts: Collection[str | None], scopes: Sequence[Scope]) -> Sa
     return Safety("safe", f"The output is safe{deep} with {users}: {how}.{untried}")
 
 
+def worst_cases(*cells: CellResult) -> list[str]:
+    return [
+        f"{cell.id}, {case_sentence(case)}." if cells[1:] else f"{case_sentence(case)}."
+        for cell in cells
+        if cell.losslessness and (case := cell.losslessness.culprit)
+    ]
+
+
 def output_words(cell: CellResult) -> str:
     found = cell.losslessness
     assert found
@@ -60,8 +68,6 @@ def output_words(cell: CellResult) -> str:
     parts = [f"{found.verdict}: {reason}."]
     if found.prompts > cell.n:
         parts.append(f"Besides the {cell.n} timed, that counts our own extra requests.")
-    if found.culprit:
-        parts.append(f"Worst case: {case_sentence(found.culprit)}.")
     if found.evidence:
         parts.append(sentence(found.evidence))
     return " ".join(parts)

@@ -8,14 +8,14 @@ from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.report.answers.chart import MOST_BARS, Bar, Chart
 from pytest_specdec.report.answers.failures import failure_headline
 from pytest_specdec.report.answers.opening import Opening, Safety, Step
-from pytest_specdec.report.answers.output import output_words, safety_of
+from pytest_specdec.report.answers.output import output_words, safety_of, worst_cases
 from pytest_specdec.report.tables.study import ALL, dagger, status_word
 from pytest_specdec.report.words.advice import best_drafters, command_to_paste
 from pytest_specdec.report.words.sentences import (
-    case_sentence,
     cell_sentence,
     finding_sentences,
     pays_word,
+    sentences,
     time_words,
     versus_sentence,
     why_sentence,
@@ -97,11 +97,12 @@ def study_opening(summary: Summary, cells: list[CellResult]) -> Opening:
     studied = [c for c in summary.cells if not c.entry.gate and c.entry.campaign != "health"]
     return Opening(
         job="Study",
-        headline=" ".join(filter(None, [failure_headline(cells, names_cell=True), text])),
+        headline=sentences(failure_headline(cells, names_cell=True), text),
         safety=_safety(ran),
         step=Step(change, command_to_paste(chosen) if chosen else None),
         chart=time_saved_chart(cells),
         facts=[*facts, *_other_facts(cells, ran)],
+        worst_cases=worst_cases(*ran),
         findings=finding_sentences(studied),
     )
 
@@ -113,7 +114,7 @@ def workload_opening(cells: list[CellResult]) -> Opening:
     text = f"Speculation clearly pays in {paying} of {len(drafters)} workload cells."
     return Opening(
         job="Workloads",
-        headline=" ".join(filter(None, [failure_headline(cells, names_cell=True), text])),
+        headline=sentences(failure_headline(cells, names_cell=True), text),
         safety=_safety(ran),
         chart=time_saved_chart(cells),
         findings=finding_sentences(cells),
@@ -143,5 +144,4 @@ def _other_facts(cells: list[CellResult], ran: list[CellResult]) -> Iterator[tup
         if cell.status == "failed" or (cell.status == "absent" and len(cells) < 12):
             yield status_word(cell).capitalize(), cell_sentence(cell)
         elif (found := cell.losslessness) and cell.lossless == "lossy" and len(ran) > 1:
-            why = case_sentence(found.culprit) if found.culprit else found.reason
-            yield "Lossy", f"{cell.id}, {why}."
+            yield "Lossy", f"{cell.id}: {found.reason}."

@@ -7,13 +7,24 @@ from pytest_specdec.records import Asked
 from pytest_specdec.remedies import remedy
 from pytest_specdec.report.answers.failures import failure_headline
 from pytest_specdec.report.answers.opening import Fact, Opening, Step, brief
-from pytest_specdec.report.answers.output import NO_DRAFTER, NOT_COMPARED, output_words, safety_of
+from pytest_specdec.report.answers.output import (
+    NO_DRAFTER,
+    NOT_COMPARED,
+    output_words,
+    safety_of,
+    worst_cases,
+)
 from pytest_specdec.report.answers.sizes import sizes_sentence
 from pytest_specdec.report.answers.study import time_saved_chart
 from pytest_specdec.report.tables.table import estimate
 from pytest_specdec.report.words.advice import command_to_paste
 from pytest_specdec.report.words.commands import again, for_longer
-from pytest_specdec.report.words.sentences import cell_sentence, counted, finding_sentences
+from pytest_specdec.report.words.sentences import (
+    cell_sentence,
+    counted,
+    finding_sentences,
+    sentences,
+)
 
 
 def tune_opening(decision: Decision, asked: Asked) -> Opening:
@@ -30,11 +41,12 @@ def tune_opening(decision: Decision, asked: Asked) -> Opening:
     cells = list({c.id: c for c in finalists if c and not c.is_baseline}.values())
     return Opening(
         job="Tuning",
-        headline=" ".join(filter(None, [_failure(decision), _headline(decision)])),
+        headline=sentences(_failure(decision), _headline(decision)),
         safety=NO_DRAFTER if choice.is_baseline else safety_of(choice),
         step=_next_step(decision, asked),
         chart=time_saved_chart(cells),
         facts=_facts(decision, cells),
+        worst_cases=worst_cases(*cells),
         findings=finding_sentences([baseline, *cells, *decision.broken]),
     )
 
@@ -82,8 +94,7 @@ def _next_step(decision: Decision, asked: Asked) -> Step:
 def _facts(decision: Decision, cells: list[CellResult]) -> list[Fact]:
     other, facts = decision.challenger, []
     if decision.tried:
-        prefix = f"{decision.baseline.entry.target_label}-"
-        facts.append(("Tried", ", ".join(own.removeprefix(prefix) for own in decision.tried) + "."))
+        facts.append(("Tried", f"{', '.join(decision.tried)}."))
     if other:
         facts.append(
             ("Basis", f"{counted(other.n, 'request')}, on servers that were started anew.")

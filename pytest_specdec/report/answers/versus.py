@@ -7,12 +7,12 @@ from pytest_specdec.report.answers.chart import Bar, Chart
 from pytest_specdec.report.answers.costs import memory_words, time_sentences
 from pytest_specdec.report.answers.failures import failure_headline
 from pytest_specdec.report.answers.opening import Fact, Opening, Safety, Step, brief
-from pytest_specdec.report.answers.output import NOT_COMPARED, output_words, safety_of
+from pytest_specdec.report.answers.output import NOT_COMPARED, output_words, safety_of, worst_cases
 from pytest_specdec.report.answers.sizes import SPEED_WORDS, limit_sentences, size_charts
 from pytest_specdec.report.tables.table import MISSING
 from pytest_specdec.report.words.advice import command_to_paste
 from pytest_specdec.report.words.commands import again, for_longer
-from pytest_specdec.report.words.sentences import finding_sentences, time_words
+from pytest_specdec.report.words.sentences import finding_sentences, sentences, time_words
 
 _LEADS = {
     "pass": "The second command is faster: it",
@@ -40,7 +40,7 @@ def versus_opening(both: TwoCommands, asked: Asked) -> Opening:
     whole = Bar("all traffic", figures.time_saved, figures.time_saved_ci, SPEED_WORDS[outcome])
     return Opening(
         job="Comparison",
-        headline=" ".join(filter(None, [failure, speed, *limit_sentences(second)])),
+        headline=sentences(failure, speed, *limit_sentences(second)),
         safety=_safety(both),
         step=_next_step(both, asked),
         chart=Chart(title="The second's time", bars=[whole]),
@@ -51,6 +51,7 @@ def versus_opening(both: TwoCommands, asked: Asked) -> Opening:
             ("Memory", memory_words(second, first)),
             ("Output", output_words(second)),
         ],
+        worst_cases=worst_cases(second),
         findings=findings,
     )
 

@@ -42,7 +42,8 @@ def of_new_build(summary: Summary) -> Summary:
 
 def comment(gate: GateResult | None, others: list[CellResult]) -> str:
     """`others` are the cells of other campaigns."""
-    lines, tables = finding_sentences(others), []
+    lines = [text + own.to_see for own, text in finding_sentences(others).items()]
+    tables = []
     if gate:
         lines = [*gate_lines(gate), *lines]
         tables.append(gate_table(gate).without("old tok/s", "new tok/s", "launches"))

@@ -16,7 +16,6 @@ from pytest_specdec.shell import command_line, printable, split_words
 MOST_LINES = 30
 _LONGEST_LINE = 400  # characters
 _MOST_COMMANDS, _MOST_BARS = 2, 8
-_QUOTES_A_REPLY = re.compile(r" (Worst case:|To see it,) .*", re.DOTALL)
 _FOLDERS_IN_TEXT = re.compile(
     r"""(?<![^\s"'(\[=,:])(?:\w+://|[A-Za-z]:[/\\]|(?:~|\.\.?)?/|\.?\\\\?(?=\w))(?:[^\s"']*[/\\])?"""
 )
@@ -33,7 +32,7 @@ def as_share(summary: Summary, opening: Opening) -> str:
     def public(text: str) -> str:
         for path, name in names.items():
             text = text.replace(path, name)
-        text = _FOLDERS_IN_TEXT.sub("", _QUOTES_A_REPLY.sub("", text))
+        text = _FOLDERS_IN_TEXT.sub("", text)
         return textwrap.shorten(text, _LONGEST_LINE, placeholder=" …")
 
     head = [f"**{markdown_prose(public(opening.headline))}**"]
@@ -57,7 +56,7 @@ def _details(summary: Summary, opening: Opening) -> Iterator[str]:
         rows = [f"{bar.label} {chart.figures(bar)}, {bar.word}" for bar in chart.bars[:_MOST_BARS]]
         yield f"{chart.title}: {'; '.join(rows)}."
     yield from (f"Warning: {text}" for text in warnings_for(summary.cells))
-    yield from (f"Finding: {text}" for text in opening.findings[:3])
+    yield from (f"Finding: {text}" for text in [*opening.findings.values()][:3])
     yield from (f"{label}: {text}" if label else text for label, text in opening.facts)
 
 

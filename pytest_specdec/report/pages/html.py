@@ -8,7 +8,7 @@ import jinja2
 
 from pytest_specdec.report.pages.page import Page
 from pytest_specdec.report.tables.formats import CODE
-from pytest_specdec.report.words.sentences import SCRIPT, repeat_commands, round_cost
+from pytest_specdec.report.words.sentences import repeat_commands, round_cost
 from pytest_specdec.report.words.terms import TERMS, Explainer
 from pytest_specdec.shell import printable
 
@@ -25,8 +25,6 @@ def _template() -> jinja2.Template:
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     environment.filters["visible"] = lambda text: printable(text).replace("\n", "↵")
     environment.filters["printable"] = lambda text: printable(text.replace("\t", "    "))
-    environment.filters["scripts"] = SCRIPT.findall
-    environment.filters["without_scripts"] = lambda text: SCRIPT.sub("", text)
     environment.filters["text_and_code"] = CODE.split
     return environment.get_template("report.html.j2")
 

@@ -30,9 +30,10 @@ def _opening(opening: Opening) -> Iterator[str]:
     for chart in opening.charts:
         yield f"{chart.title}:"
         yield markdown_list(f"{b.label}: {chart.figures(b) or '-'}, {b.word}" for b in chart.bars)
-    for label, text in opening.facts:
+    for label, text in opening.all_facts:
         yield markdown_prose(f"{label}: {text}" if label else text)
-    yield from (f"> **Finding:** {markdown_prose(text)}" for text in opening.findings)
+    for finding, text in opening.findings.items():
+        yield f"> **Finding:** {markdown_prose(text + finding.to_see)}"
 
 
 def _blocks(page: Page) -> Iterator[str]:

@@ -27,8 +27,8 @@ def labelled(label: str, text: str) -> str:
 
 
 def opening_text(opening: Opening) -> str:
-    facts = [*opening.facts, *(("Finding", text) for text in opening.findings)]
-    lines = [labelled(*fact) for fact in facts]
+    lines = [labelled(*fact) for fact in opening.all_facts]
+    lines += [labelled("Finding", text + own.to_see) for own, text in opening.findings.items()]
     if step := opening.step:
         lines += [labelled("Try", step.text), inert(step.command or "")]
         lines += [f"\nThe change:\n{inert(step.diff)}"] if step.diff else []

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.change.drift import Drift
@@ -72,11 +73,12 @@ def _changes(cell: GateCell) -> Iterator[str]:
         yield f"Time to the first token: {estimate(cell.ttft_change, cell.ttft_change_ci, '+.1%')}."
 
 
-def gate_lines(gate: GateResult) -> list[str]:
+def gate_lines(gate: GateResult, with_findings: bool = True) -> list[str]:
     """What needs saying besides the table, the worst first."""
     plain = [cell for cell in gate.cells if _is_plainly_unchanged(cell)]
     flagged = [cell for cell in gate.cells if not _is_plainly_unchanged(cell)]
     flagged.sort(key=lambda cell: cell.verdict != "regressed")
+    flagged = flagged if with_findings else [replace(cell, findings=[]) for cell in flagged]
     return [*map(gate_sentence, flagged), *_weakest_evidence(plain), *gate_notes(gate)]
 
 

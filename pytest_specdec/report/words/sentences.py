@@ -1,10 +1,11 @@
 """Verdicts in plain words. None claims more than its interval."""
 
-import re
+from collections.abc import Sequence
 
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.cell.versus import Versus
+from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.output.lossless import Case
 from pytest_specdec.analysis.session.saving import Part, Saving
 from pytest_specdec.analysis.speed.figures import Figures
@@ -16,7 +17,10 @@ from pytest_specdec.store import Store
 
 MISMATCH_BELOW = 0.05  # acceptance
 WORST_CASE, WORST_CASE_SCRIPT = "worst-case.json", "worst-case.sh"
-SCRIPT = re.compile(r"sh runs/[\w./-]+\.sh")  # in a finding, the command that shows it again
+
+
+def sentences(*parts: str | None) -> str:
+    return " ".join(filter(None, parts))
 
 
 def counted(number: int, noun: str) -> str:
@@ -152,14 +156,16 @@ def versus_sentence(cell: CellResult) -> str:
     return f"{cell.id} {time_words(cell.versus)} against {cell.versus.of}. Its output {output}."
 
 
-def finding_sentences(cells: list[CellResult], without: str | None = None) -> list[str]:
+def finding_sentences(
+    cells: Sequence[CellResult | GateCell], without: str | None = None
+) -> dict[Finding, str]:
     """Those that fail a test come first. One that several cells have is told once."""
     cells_with: dict[Finding, dict[str, None]] = {}
     for cell in cells:
         for finding in (own for own in cell.findings if own.kind != without):
             cells_with.setdefault(finding, {})[cell.id] = None
     ordered = sorted(cells_with, key=lambda finding: not finding.fails)
-    return [f"{', '.join(cells_with[finding])}, {finding}" for finding in ordered]
+    return {own: f"{', '.join(cells_with[own])}, {own.sentence}" for own in ordered}
 
 
 def case_sentence(case: Case) -> str:

@@ -19,7 +19,8 @@ import yaml
 from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.own.typed import Typed
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.machine.running_servers import RUNNERS, refuse_beside_a_server
+from pytest_specdec.known import RUNNERS
+from pytest_specdec.machine.running_servers import refuse_beside_a_server
 from pytest_specdec.records import Finding
 from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.shell import command_line

@@ -11,8 +11,8 @@ from pytest_specdec.engine import Memory
 from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.drafting import k_flags, lookup_flags
 from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help
+from pytest_specdec.engines.llamacpp.known import names_the_server
 from pytest_specdec.engines.llamacpp.stages import Stage
-from pytest_specdec.machine.running_servers import names_the_server
 from pytest_specdec.models.compatibility import has_mtp_head, kind_of_file, vocabulary_mismatch
 from pytest_specdec.models.source import Model
 from pytest_specdec.records import Finding

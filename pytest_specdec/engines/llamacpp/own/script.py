@@ -11,13 +11,15 @@ import psutil
 
 from pytest_specdec.engines.llamacpp import log
 from pytest_specdec.engines.llamacpp.arguments import ROUTER_FLAGS, TARGET_FLAGS
+from pytest_specdec.engines.llamacpp.known import names_the_server
 from pytest_specdec.engines.llamacpp.own.typed import Typed
 from pytest_specdec.engines.llamacpp.written_files import OUTPUTS, Latch, OutOfReachError, writer_in
 from pytest_specdec.engines.shared.as_typed import MAX_FILE_BYTES
 from pytest_specdec.errors import ServerError, SuiteError
 from pytest_specdec.keys import hidden
+from pytest_specdec.known import RUNNERS
 from pytest_specdec.machine.process import ServerProcess, listens
-from pytest_specdec.machine.running_servers import OUR_MARK, RUNNERS, is_script, names_the_server
+from pytest_specdec.machine.running_servers import OUR_MARK, is_script
 from pytest_specdec.records import Finding
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
 from pytest_specdec.scrubbing import Secrets

@@ -19,6 +19,7 @@ from pytest_specdec.engines.llamacpp.drafting import k_flags, speculation_pins, 
 from pytest_specdec.engines.llamacpp.endpoint import launcher_of
 from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help
 from pytest_specdec.engines.llamacpp.invocation import Invocation
+from pytest_specdec.engines.llamacpp.known import names_the_server
 from pytest_specdec.engines.llamacpp.own import candidates, mistakes
 from pytest_specdec.engines.llamacpp.own.downloads import Fetched, fetch, what_it_fetches
 from pytest_specdec.engines.llamacpp.own.setup import Setup
@@ -29,7 +30,6 @@ from pytest_specdec.errors import ModelError, SuiteError
 from pytest_specdec.keys import HIDDEN, hidden, is_credential, without_credentials
 from pytest_specdec.machine.device import Device
 from pytest_specdec.machine.process import PORT
-from pytest_specdec.machine.running_servers import names_the_server
 from pytest_specdec.models.header import part_names
 from pytest_specdec.models.source import Model
 from pytest_specdec.scrubbing import Secrets

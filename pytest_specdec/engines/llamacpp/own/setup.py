@@ -11,6 +11,7 @@ from pathlib import Path
 from pytest_specdec.engines.llamacpp.arguments import TARGET_FLAGS, Arguments
 from pytest_specdec.engines.llamacpp.build import LIBRARY_PATHS, Build, libraries_in
 from pytest_specdec.engines.llamacpp.help_text import Help
+from pytest_specdec.engines.llamacpp.known import names_the_server
 from pytest_specdec.engines.llamacpp.own import compose, router, script
 from pytest_specdec.engines.llamacpp.own.preset import Preset
 from pytest_specdec.engines.llamacpp.own.swap import Swap
@@ -26,7 +27,7 @@ from pytest_specdec.engines.shared.container import Container, is_container
 from pytest_specdec.errors import BrokenBuildError, SuiteError
 from pytest_specdec.keys import hidden
 from pytest_specdec.machine.process import PORT
-from pytest_specdec.machine.running_servers import is_script, names_the_server
+from pytest_specdec.machine.running_servers import is_script
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
 from pytest_specdec.remedies import remedy
 from pytest_specdec.shell import command_line, find_program

@@ -11,6 +11,7 @@ from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.devices import listed_gpus
 from pytest_specdec.engines.llamacpp.help_text import Help
+from pytest_specdec.engines.llamacpp.known import names_the_server
 from pytest_specdec.engines.llamacpp.own.script import server_command
 from pytest_specdec.engines.llamacpp.own.typed import Typed, edited
 from pytest_specdec.engines.llamacpp.written_files import (
@@ -26,7 +27,6 @@ from pytest_specdec.errors import ServerError
 from pytest_specdec.keys import hidden
 from pytest_specdec.machine.device import Gpu
 from pytest_specdec.machine.process import PORT, ServerProcess
-from pytest_specdec.machine.running_servers import names_the_server
 
 _ANSWER_S, _PULL_S = 120, 3600  # a container's image may have to be fetched first
 
