@@ -54,10 +54,8 @@ def docker(lab):
 )
 def test_a_container_is_run_in_the_foreground_and_on_loopback(options, ours, address):
     contained = runnable(Typed(words=f"docker run {options} {NGRAM}".split()), Path()).words
-    assert (
-        " ".join(contained)
-        == f"docker run {LABELLED} --name specdec-{{port}} {ours} {NGRAM}{address}"
-    )
+    front = f"docker run {LABELLED} --name specdec-{{port}}"
+    assert " ".join(contained) == f"{front} {ours} {NGRAM}{address}"
 
 
 def test_the_runners_options_are_not_read_as_the_servers(docker):

@@ -36,13 +36,26 @@ def make_room_for(file: Path, root: Path) -> None:
         _exclude(file)
 
 
+def file_of_the_users(root: Path) -> Path | None:
+    """One that a run would replace, in a folder that no run has had."""
+    was_used = any((root / name).exists() for name in (".lock", "cells/list.jsonl"))
+    if not root.is_dir() or was_used or _is_closed(root) or _runs_in(root):
+        return None
+    files = (path for path in sorted(root.iterdir()) if _EARLIER_FILE.fullmatch(path.name))
+    return next(files, None)
+
+
+def _runs_in(root: Path) -> list[Path]:
+    return list(root.glob(f"runs/*-{'[0-9a-f]' * 16}-[0-9]*"))
+
+
 def close_earlier_results(root: Path) -> None:
     """Earlier releases left theirs open."""
-    runs = [config.parent for config in root.glob(f"runs/*-{'[0-9a-f]' * 16}-*/config.json")]
+    runs = _runs_in(root)
     if not runs or any(map(_is_closed, (root, root / "runs", root / "cells"))):
         return
-    for path in (*runs, *root.glob("cells")):
-        _close(path)
+    for folder in filter(Path.is_dir, [*runs, root / "cells"]):
+        _close(folder)
     for file in (path for path in root.iterdir() if _EARLIER_FILE.fullmatch(path.name)):
         _exclude(file)
 

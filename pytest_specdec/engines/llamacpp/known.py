@@ -66,7 +66,10 @@ KNOWN = Known(
     },
     key_files="--api-key-file|LLAMA_ARG_API_KEY_FILE",
     proxies=r"llama-swap[\w-]*",
-    models=r".*\.gguf|LLAMA_ARG_(MODEL|MODEL_URL|HF_REPO|DOCKER_REPO|MODELS_(DIR|PRESET))",
+    models=any_of(r"""
+        .*\.gguf -hfr? --hf-repo --models-(dir|preset)
+        LLAMA_ARG_(MODEL|MODEL_URL|HF_REPO|DOCKER_REPO|MODELS_(DIR|PRESET))
+    """),
     containers=r".*(llama[._-]?(cpp|server|swap)|\.gguf).*",
 )
 names_the_server = KNOWN.is_named
