@@ -95,6 +95,8 @@ def test_a_script_that_names_a_log_only_when_it_serves_is_refused(lab):
     status, output = lab.check("--", *words.split())
     assert status == 4
     assert "--log-file is set inside a script" in output
+    assert "didn't start" not in output
+    assert "Its log says" not in output
 
 
 def test_a_container_gets_a_copy_mounted(lab, tmp_path_factory):

@@ -99,6 +99,8 @@ def _launch(invocation: Invocation, keep_log: Callable[[str], None]) -> "Launche
             break
         except SpecdecError as error:
             said = server.stop()
+            if isinstance(error, OutOfReachError):  # our refusal, of which its log knows nothing
+                raise
             if not (tries_left and log.port_was_taken(said)):
                 raise _start_error(invocation, error, said) from error
         except BaseException:
