@@ -25,7 +25,12 @@ def sample():
 
 
 @pytest.mark.parametrize(("fault", "path"), list(sample()))
-def test_every_fault_is_convicted_and_every_sound_server_passes(lab, fault, path):
+def test_every_fault_is_convicted_and_every_sound_server_passes(lab, fault, path, monkeypatch):
+    # Less than users get, to save time: one round in a gate, and little shrinking.
+    monkeypatch.setattr("pytest_specdec.jobs.gate.GATE_SEQUENCE", 1)
+    monkeypatch.setattr("pytest_specdec.measure.sequence.hunt._SHRINKING_TRIES", 6)
+    if FAULTS[fault].hangs:
+        monkeypatch.setattr("pytest_specdec.engines.llamacpp.client._LATE_S", 1)
     outcome = catalogue.run(lab, fault, path)
     assert not catalogue.is_wrong(fault, path, outcome), outcome
 

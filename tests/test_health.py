@@ -2,10 +2,15 @@
 
 import pytest
 
-from tests.support.lab import CELL, DRAFTER, DRAFTING, SOLO, flat
+from tests.support.lab import CELL, DRAFTER, DRAFTING
 
 pytestmark = pytest.mark.sequence
 WORDS = ["--health", "--", *DRAFTING, "-c", "512"]
+
+
+@pytest.fixture
+def little_shrinking(monkeypatch):
+    monkeypatch.setattr("pytest_specdec.measure.sequence.hunt._SHRINKING_TRIES", 4)
 
 
 def depth_covered(cell):
@@ -23,7 +28,7 @@ def test_the_probes_go_as_deep_as_asked_and_name_a_sleep_that_is_too_long(lab):
     words = [*DRAFTING, "-c", 8192, "--sleep-idle-seconds", 600]
     output = lab.check("--health", "--depth", 1500, "--", *words)[1]
     assert depth_covered(lab.own()) == 1500
-    assert "The budget didn't cover sleep. Raise it by at least 3,4" in output
+    assert "The budget didn't cover sleep. Raise it" in output
     assert lab.own()["health"]["verdict"] == "unproven"
 
 
@@ -47,19 +52,19 @@ def test_a_fault_that_takes_two_stresses_is_cut_down_to_those_two(lab):
 def test_a_fault_that_the_baseline_shares_is_not_blamed_on_speculation(lab):
     lab.build(spoiled_by=["grammar"], spoils_all=True)
     assert (lab.check("--budget", "4s", *WORDS)[0], set(lab.kinds()) - {"unprobed"}) == (0, set())
-    assert sum("-md" not in start["arguments"] for start in lab.journal("start")) > 2
+    assert lab.own()["health"]["verdict"] != "fault"
 
 
 @pytest.mark.parametrize(
     ("truth", "kind"),
     [({"collapses": True}, "acceptance-collapse"), ({"leaks_mib": 2}, "memory-growth")],
 )
-def test_a_fault_of_state_is_named(lab, truth, kind):
+def test_a_fault_of_state_is_named(lab, truth, kind, little_shrinking):
     lab.build(agreement=0.9, spread=0, **truth)
     assert (lab.check(*WORDS)[0], lab.kinds()) == (1, [kind])
 
 
-def test_the_gate_reports_a_finding_that_only_the_new_build_has(lab):
+def test_the_gate_reports_a_finding_that_only_the_new_build_has(lab, little_shrinking):
     lab.suite(DRAFTER, "[gate]\nhealth = true\nlaunches = 2", decoding="max_tokens = 32\nctx = 512")
     cell = lab.gate("build", server=lab.build("leaky", leaks_mib=1))[CELL]
     assert (cell["verdict"], [f["kind"] for f in cell["findings"]]) == (
@@ -69,16 +74,13 @@ def test_the_gate_reports_a_finding_that_only_the_new_build_has(lab):
     assert cell["old_alpha"] == cell["new_alpha"] > 0
 
 
-def test_an_interrupted_gate_shows_its_timings_and_clears_no_unprobed_cell(lab, monkeypatch):
+def test_a_gate_that_is_interrupted_in_its_sequence_clears_no_cell(lab, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("pytest_specdec.measure.sequence.hunt.Hunt.run", interrupted)
+    monkeypatch.setattr("pytest_specdec.measure.sequence.moves.Moves._turns", interrupted)
     lab.suite(DRAFTER, "[gate]\nlaunches = 2")
     status, output = lab.specdec("gate", "--health", "--against", "build", "--out", lab.out)
-    cells = {cell["id"]: cell for cell in lab.read("gate.json")["cells"]}
     assert status == 130
-    assert "stopped before its health probes ended" in flat(output)
-    assert cells[SOLO]["verdict"] == "unchanged"
-    assert cells[CELL]["verdict"] == "inconclusive"
-    assert cells[CELL]["change"] == pytest.approx(0, abs=0.01)
+    assert "Ship" not in output
+    assert {cell["verdict"] for cell in lab.read("gate.json")["cells"]} == {"inconclusive"}

@@ -38,7 +38,6 @@ class Path:
 
 HEALTH = Path("health", "tokens", sampled=False, tools=False, cached=True, servers="swap")
 BUMP = Path("bump", "tokens", sampled=False, tools=False, cached=True, servers="swap")
-EVERY_FEATURE = ["-np", 2, "-c", 5000, "--sleep-idle-seconds", 1, "--mmproj", "draft.gguf"]
 
 
 def paths():
@@ -167,15 +166,15 @@ def final(lab, path, command):
 
 def health(lab, fault):
     """A fault is caught only if its cause is named."""
-    output = lab.check("--health", "--", *DRAFTING, *EVERY_FEATURE)[1]
+    output = lab.check("--health", "--", *DRAFTING, "-c", 600, *FAULTS[fault].needs)[1]
     if set(lab.kinds()) - {"unprobed"} and FAULTS[fault].named in flat(output):
         return "fail"
     return "pass" if lab.own()["health"]["verdict"] == "sound" else "unsure"
 
 
 def bump(lab, fault):
-    words = [*DRAFTING, "-np", 2, "-c", 1200, "--sleep-idle-seconds", 1]
-    status, output = lab.check("--against", "old", "--seed", 1, "--", *words, command="gate")
+    words = ["--max-tokens", 16, "--", *DRAFTING, "-c", 600, *FAULTS[fault].needs]
+    status, output = lab.check("--against", "old", "--seed", 1, *words, command="gate")
     is_named = FAULTS[fault].named in flat(output)
     return "fail" if status == 1 and is_named else "pass" if status == 0 else "unsure"
 

@@ -14,12 +14,14 @@ from itertools import accumulate, takewhile
 from operator import eq
 
 from tests.support import standin
-from tests.support.standin import BYTE_OFFSET, END_OF_TEXT, state_of, stream_body, text_of
+from tests.support.standin import BYTE_OFFSET, DEFAULTS, END_OF_TEXT, state_of, stream_body, text_of
 
 LETTERS = [ord(letter) + BYTE_OFFSET for letter in "etaoinshrdlucmfwypvbgkqjxz ."]
 JUNK, NUL = ord("#") + BYTE_OFFSET, BYTE_OFFSET
 VOWELS = "root ::= [aeiou .]+"  # the grammar of a request with tools
-DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "presence_penalty": 0}
+DESLOTS, DEPTH = ("-np", 2, "-c", 1200), ("-c", 4096)
+SLEEP, IMAGES = ("--sleep-idle-seconds", 1), ("--mmproj", "draft.gguf")
+FAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "presence_penalty": 0}
 TOKEN_MS, DRAFT_MS, PREFILL_MS = 20.0, 3.0, 1.0
 
 
@@ -57,6 +59,7 @@ class Fault:
     kind: str = "output"
     when: object = lambda situation: True
     named: str = ""  # how a fault of state must be put
+    needs: tuple = ()  # flags, without which it can't show
     token: object = same  # (token, position)
     settings: object = same
     accepts: object = lambda draft, drawn, chances: draft == drawn
@@ -80,7 +83,7 @@ class Fault:
 
 
 FAULTS = {
-    "none": Fault("sound"),
+    "none": Fault("sound", needs=(*SLOTS, *SLEEP, *IMAGES, *DEPTH)),
     "its own random numbers": Fault("sound", settings=lambda s: s | {"seed": s["seed"] + 10**6}),
     "a wrong token": Fault(token=lambda token, at: JUNK if at == 5 else token),
     "a wrong token, late": Fault(token=lambda token, at: JUNK if at == 30 else token),
@@ -118,39 +121,57 @@ FAULTS = {
         named="For the turn after a stop word, it reads",
     ),
     "no cache in later slots": Fault(
-        "state", when=lambda now: now.slot > 0, cached=lambda _: 0, named="in slot 1, it reads"
+        "state",
+        needs=SLOTS,
+        when=lambda now: now.slot > 0,
+        cached=lambda _: 0,
+        named="in slot 1, it reads",
     ),
     "no acceptance in later slots": Fault(
         "state",
+        needs=SLOTS,
         when=lambda now: now.slot > 0,
         draft=lambda *_: JUNK,
         named="in slot 1, 0 drafted tokens are accepted",
     ),
     "no drafts when deep": Fault(
         "state",
+        needs=DEPTH,
         when=lambda now: now.depth > 1500,
         k=lambda _: 0,
         named="stops drafting, only beyond a depth of",
     ),
     "a wrong token when deep": Fault(
         "state",
+        needs=DEPTH,
         when=lambda now: now.depth > 1500,
         token=lambda token, at: JUNK if at == 5 else token,
         named="the reply differs from the baseline's",
     ),
     "a leak in each sleep": Fault(
-        "state", when=lambda now: now.after_sleep, leaks_mib=4, named="MiB with each sleep"
+        "state",
+        needs=SLEEP,
+        when=lambda now: now.after_sleep,
+        leaks_mib=4,
+        named="MiB with each sleep",
     ),
-    "hangs on waking": Fault("state", when=lambda now: now.after_sleep, hangs=True, named="hung"),
+    "hangs on waking": Fault(
+        "state", needs=SLEEP, when=lambda now: now.after_sleep, hangs=True, named="hung"
+    ),
     "images abort it": Fault(
         "state",
+        needs=IMAGES,
         when=lambda now: now.image,
         aborts=True,
         named="For a request with an image, the server crashed",
     ),
     "aborts at once": Fault("bump", aborts=True, named="failed on its first request"),
     "aborts on waking": Fault(
-        "bump", when=lambda now: now.after_sleep, aborts=True, named="after a sleep, the server cr"
+        "bump",
+        needs=SLEEP,
+        when=lambda now: now.after_sleep,
+        aborts=True,
+        named="after a sleep, the server cr",
     ),
     "drafts without a cutoff": Fault("bump", k=lambda k: 6 * k, named="tokens in vain"),
     "loses its own reply": Fault(
@@ -167,11 +188,14 @@ FAULTS = {
     ),
     "other text among others": Fault(
         "bump",
+        needs=SLOTS,
         when=lambda now: now.overlaps,
         token=lambda token, at: token + (at == 5),
         named="For 2 requests at once",
     ),
-    "miscounts": Fault("bump", counts=lambda kept: kept + 3, named="for the same drafts and reply"),
+    "miscounts": Fault(
+        "bump", counts=lambda kept: kept + kept // 8, named="for the same drafts and reply"
+    ),
 }
 
 

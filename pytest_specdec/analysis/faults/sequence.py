@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, cast
 
+from scipy.stats import fisher_exact
+
 from pytest_specdec.analysis.basis.sample import Pair
 from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED
 from pytest_specdec.analysis.faults.memory import leak
 from pytest_specdec.records import Record
 
 _LEAST_REREAD = 16  # tokens
-_LEAST_OVERLAPS, _NEARLY_ALL, _FEW = 5, 0.8, 0.2
+_BY_CHANCE = 0.005  # at the most, that rounding changes so many more replies on one server
 _LEAST_MISCOUNT, _LEAST_WASTED = 2, 40  # tokens
 
 
@@ -49,6 +51,7 @@ class Suspect:
     at: int  # the exchange that shows it
     text: str  # completes "For that request, ..."
     is_certain: bool = False  # or it has to show again on fresh servers
+    trouble: Trouble | None = None
 
 
 def suspects(
@@ -96,7 +99,7 @@ def _troubles(exchanges: Sequence[Exchange], other: str) -> Iterator[Suspect]:
         if not (is_shared or (is_refusal and (exchange.may_fail or theirs is None))):
             verb = {"error": "gave an error", "crash": "crashed", "hang": "hung"}[ours.cause]
             unlike = f", and {other} didn't" if theirs else ""
-            yield Suspect("errors", at, f"the server {verb}{unlike}", is_certain=True)
+            yield Suspect("errors", at, f"the server {verb}{unlike}", is_certain=True, trouble=ours)
 
 
 def _read_again(pairs: Mapping[int, Pair], other: str) -> Iterator[Suspect]:
@@ -171,7 +174,8 @@ def _overlaps(pairs: Mapping[int, Pair], other: str) -> Iterator[Suspect]:
         if pair[0].users > 1 and pair[0].content in alone
     }
     ours, theirs = (sum(own[side] for own in changed.values()) for side in (0, 1))
-    if ours >= max(_LEAST_OVERLAPS, _NEARLY_ALL * len(changed)) and theirs <= _FEW * len(changed):
+    table = [[own, len(changed) - own] for own in (ours, theirs)]
+    if ours and fisher_exact(table, alternative="greater").pvalue < _BY_CHANCE:
         text = f"{ours} of {len(changed)} replies differ from those to the same requests alone"
         yield Suspect("history", max(changed), f"{text}, and {theirs} on {other}")
 

@@ -28,7 +28,7 @@ from pytest_specdec.registry import engine_module
 from pytest_specdec.remedies import remedy
 
 _MOST_AUDITS = 8  # of replies that differ
-_SHRINKING_TRIES = 16
+_SHRINKING_TRIES = 32
 _FOLLOWER_TIME = 2  # times the first server's, since the second may be the slower
 
 
@@ -251,13 +251,10 @@ class Hunt:
         store.add(run, finding)
 
     def _cause(self, suspect: Suspect) -> str | None:
-        troubles = (own for own in self._played[self.arm] if isinstance(own, Trouble))
-        worst = max(troubles, key=lambda own: own.cause != "error", default=None)
-        return (
-            f"The cause: {worst.message.rstrip('.')}."
-            if worst and suspect.kind == "errors"
-            else None
-        )
+        """An error may be the first sign of a crash, whose log says more."""
+        troubles = [own for own in self._played[self.arm] if isinstance(own, Trouble)]
+        fatal = next((own for own in troubles if own.cause != "error"), suspect.trouble)
+        return f"The cause: {fatal.message.rstrip('.')}." if fatal and suspect.trouble else None
 
     def _ask_for_logprobs(self, arm: Arm) -> None:
         endpoint = self._player.server(arm).endpoint

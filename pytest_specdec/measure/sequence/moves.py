@@ -1,6 +1,5 @@
 """The moves that a sequence is drawn from. Real faults live in what a request leaves behind."""
 
-import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,19 +8,21 @@ from itertools import cycle, islice
 from pytest_specdec.abilities import HangsUp, Tokenizes
 from pytest_specdec.analysis.faults.memory import WINDOW, is_growing
 from pytest_specdec.engine import Request
+from pytest_specdec.measure.depths import doubling_depths
 from pytest_specdec.measure.pool import Server
 from pytest_specdec.measure.sequence.texts import IMAGE, PHRASES, PROSE, TOOL_CALL
-from pytest_specdec.measure.stop_rules.walk import doubling_depths
 from pytest_specdec.records import Record
 from pytest_specdec.records.findings import IMAGES, SHARED_CONTEXT, SLEEP
 
 _REPLY = (20, 44)  # tokens, so that replies end at every place in a draft
 _OPENING, _ADDED, _LONGER = (80, 200), (8, 40), 400  # tokens of a prompt
-_AT_ONCE, _OVERLAPS = 4, 6  # requests: the most together, and in all
+_AT_ONCE = 4  # requests, at the most
+_OVERLAPS = (4, 16)  # requests among others: the least, and the most if replies change
+_LONG_REPLY = 128  # tokens, for a small error to add up
 _EDGES = 10  # requests that meet the end of the context, each at another place in a draft
 _FORCE = 100  # a bias that leaves only the tokens that have it
 _SLOWING = 1.5  # of the prefill, from one depth to its double
-_SLEEPS, _MOST_REPEATS = 2, 4 * WINDOW
+_SLEEPS, _MOST_REPEATS = 3, 4 * WINDOW
 
 
 @dataclass(frozen=True)
@@ -61,16 +62,17 @@ class Moves:
         self._ctx = self._launch.ctx or 0
         self._can_hang_up = isinstance(server.endpoint, HangsUp) and is_ours
         self._rng = random.Random(extent.seed)
-        self._read_s = 0.0  # for a token of the latest long prompt
+        self._read_s = self._write_s = 0.0  # for a token, of late
         self.covered: dict[str, int] = {}  # what was tried, and by which count of steps
         self.skipped: list[str] = []  # for lack of time
-        self._steps = 0
+        self._steps, self._slot = 0, 0
 
     def play(self) -> None:
         """After each move comes a request that was sent before any, and must go as it did."""
         self._ask_known(0, "the first request")
         self._ask_known(1, "a request that repeats itself")
         for lap in range(self._extent.rounds):
+            self._slot = lap % (self._launch.slots or 1)
             for number, (name, move) in enumerate(self._in_order(lap)):
                 self._rng = random.Random(f"{self._extent.seed} {lap} {name}")
                 if self._left() > 0 and move() is not False:
@@ -80,8 +82,15 @@ class Moves:
                     self.skipped.append(name)
 
     def _in_order(self, lap: int) -> list[tuple[str, Callable[[], bool | None]]]:
-        """The seed shuffles the cheap ones. Those that wait or read much come last, and once."""
-        launch, slots = self._launch, self._launch.slots or 1
+        """Images and sleep come first, and what costs most comes last. A seed shuffles the rest."""
+        launch, slots, is_thorough = (
+            self._launch,
+            self._launch.slots or 1,
+            self._is_ours and not lap,
+        )
+        first: list[tuple[str, Callable[[], bool | None]]] = []
+        first += [(IMAGES, self._image)] * (is_thorough and "vision" in launch.media)
+        first += [(SLEEP, self._sleep)] * bool(is_thorough and launch.sleeps_after_s)
         cheap: dict[str, Callable[[], bool | None]] = {
             "the prompt cache": self._turns,
             "edited prompts": self._revisions,
@@ -97,13 +106,9 @@ class Moves:
         if slots > 1:
             cheap[f"{slots} slots"] = self._together
         order = random.Random(f"{self._extent.seed} {lap}").sample(list(cheap.items()), len(cheap))
-        if lap or not self._is_ours:
-            return order
-        first = [(IMAGES, self._image)] * ("vision" in launch.media)
         last: list[tuple[str, Callable[[], bool | None]]] = []
-        last += [(SLEEP, self._sleep)] * bool(launch.sleeps_after_s)
-        last += [("memory", self._memory)] * self._extent.is_long
-        if self._has_tokens and self._ctx:
+        last += [("memory", self._memory)] * (is_thorough and self._extent.is_long)
+        if is_thorough and self._has_tokens and self._ctx:
             last += [("a full context", self._fill)]
             last += [(SHARED_CONTEXT, self._overfill)] * launch.shares_context
         return [*first, *order, *last]
@@ -140,12 +145,13 @@ class Moves:
         self._ask("a longer request", self._request(ids))
 
     def _stop_word(self) -> None:
-        request = self._request(self._phrases[1], cached=True)
+        ids = [*self._text(*_ADDED), *self._phrases[1]]
+        request = self._request(ids, cached=True)
         if not (reply := self._ask("a turn without a stop word", request, "stopped")):
             return
         request = replace(request, stop=_stop_words(reply))
         if reply := self._ask("a turn with a stop word", request, "stopped"):
-            ids = [*self._phrases[1], *self._said(reply), *self._text(*_ADDED)]
+            ids = [*ids, *self._said(reply), *self._text(*_ADDED)]
             self._ask("the turn after a stop word", self._request(ids, cached=True), "stopped")
 
     def _sampled(self) -> None:
@@ -162,30 +168,40 @@ class Moves:
         self._ask("a request with a grammar", request)
 
     def _forced(self) -> None:
-        """With few tokens to choose from, any model repeats itself, and breaks off again."""
-        for count in (2, 3):
-            tokens = self._rng.sample(sorted(set(self._phrases[0])), count)
-            request = self._held_to(tokens, self._rng.choices(tokens, k=_OPENING[0]))
-            self._ask(
-                f"a request held to {count} tokens", replace(request, max_tokens=2 * _REPLY[1])
-            )
+        """With few tokens to choose from, any model repeats itself, and so a lookup drafts."""
+        tokens = self._rng.sample(sorted(set(self._phrases[0])), 3)
+        misleading = [*tokens[:1] * _REPLY[0], *self._text(*_OPENING)]
+        request = replace(self._held_to(tokens[:1], misleading), max_tokens=_REPLY[1])
+        self._ask("a reply that its prompt mispredicts", request)
+        request = self._held_to(tokens, self._rng.choices(tokens, k=_OPENING[0]))
+        self._ask("a request held to three tokens", replace(request, max_tokens=2 * _REPLY[1]))
 
     def _hang_up(self) -> None:
         request = replace(self._request(self._phrases[1]), max_tokens=2 * _REPLY[1], cancelled=True)
         self._ask("a request that the client hangs up on", request)
 
     def _together(self) -> None:
-        """Each request goes alone first, so that its reply can be told from one among others."""
-        users = min(self._launch.slots or 1, _AT_ONCE)
+        """Each request goes alone first. While replies change among others, it sends more."""
+        users, sent, has_changed = min(self._launch.slots or 1, _AT_ONCE), 0, False
         for slot in range(1, users) if self._is_ours else ():
-            self._ask(f"the first request, in slot {slot}", replace(self._known(0), slot=slot))
-        for _ in range(math.ceil(_OVERLAPS / users)):
-            requests = [self._request(self._text(*_ADDED)) for _ in range(users)]
-            if self._is_ours:
-                requests = [replace(own, slot=slot) for slot, own in enumerate(requests)]
-            for request in requests:
-                self._ask("a request alone", request)
-            self._at_once([Step(f"{users} requests at once", own) for own in requests])
+            self._ask("the first request", replace(self._known(0), slot=slot))
+        long_s = 2 * _OVERLAPS[0] * _LONG_REPLY * self._write_s
+        length = _LONG_REPLY if long_s < self._left() / 2 else _REPLY[0]
+        while sent < _OVERLAPS[has_changed] and (not sent or self._left() > 0):
+            requests = [
+                replace(
+                    self._request(self._text(*_ADDED)),
+                    max_tokens=length,
+                    slot=slot if self._is_ours else None,
+                )
+                for slot in range(users)
+            ]
+            alone = [self._ask("a request alone", own) for own in requests]
+            among = self._at_once([Step(f"{users} requests at once", own) for own in requests])
+            has_changed |= [own and own.text for own in alone] != [
+                own and own.text for own in among
+            ]
+            sent += users
 
     def _image(self) -> None:
         self._at_once([Step("a request with an image", Request(chat=IMAGE, max_tokens=_REPLY[0]))])
@@ -226,10 +242,10 @@ class Moves:
                 reply := self._ask(f"a turn at {depth:,} tokens", self._request(ids, True), "deep")
             ):
                 return True
-            ids += self._said(reply) if depth < roomy else []
+            ids = [*ids, *self._said(reply)] if depth < roomy else ids
         if roomy == self._extent.depth:
             return True
-        ids += self._text(self._ctx, self._ctx)
+        ids = [*ids, *self._text(self._ctx, self._ctx)]
         for room in sorted(self._rng.sample(range(2, _REPLY[0]), _EDGES), reverse=True):
             request = self._request(ids[: self._ctx - room], cached=True)
             self._ask("a request at the end of the context", request, "deep")
@@ -272,17 +288,20 @@ class Moves:
         return replace(self._request(ids), sampling={"logit_bias": biases})
 
     def _request(self, ids: list[int], cached: bool = False) -> Request:
-        """In the first slot, so that each meets what the one before left there."""
+        """In one slot for a whole round, so that each meets what the one before left there."""
         request = Request(max_tokens=self._rng.randint(*_REPLY), greedy=True, cached=cached)
         if self._has_tokens:
-            return replace(request, ids=ids, slot=0 if self._is_ours else None)
+            return replace(request, ids=ids, slot=self._slot if self._is_ours else None)
         message = {"role": "user", "content": "".join(map(chr, ids))}
         return replace(request, chat={"messages": [message]})
 
     def _ask(self, what: str, request: Request, conversation: str = "") -> Record | None:
+        what += f" in slot {request.slot}" if request.slot else ""
         reply = self._at_once([Step(what, request, conversation)])[0]
         if reply and reply.prompt_n >= _OPENING[0]:
             self._read_s = min(reply.prompt_ms, reply.wall_ms) / reply.prompt_n / 1000
+        if reply and reply.token_count >= _REPLY[0]:
+            self._write_s = min(reply.predicted_ms, reply.wall_ms) / reply.token_count / 1000
         return reply
 
     def _at_once(self, steps: Sequence[Step]) -> list[Record | None]:

@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, cycle, takewhile, zip_longest
+from itertools import cycle, zip_longest
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from pytest_specdec.analysis.basis.intervals import Floats
 from pytest_specdec.analysis.session.counts import Counts, counts_of
 from pytest_specdec.analysis.session.curves import Curve
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND
+from pytest_specdec.measure.depths import SHALLOWEST, doubling_depths
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.requests import GREEDY_TOKENS, usual_limit
 from pytest_specdec.measure.timings import Block
@@ -29,7 +30,6 @@ _LONGEST_STEP = 2.5  # times the depth so far, so that costs are known at a few 
 _LEAST_TURNS = 3  # for an interval
 _LEAST_REPLY = 16  # tokens
 _OPENING_TURNS = 3  # of our own session, which have nothing in front of them
-_SHALLOWEST = 1024  # tokens, of the contexts that we make up
 _GREEDY_REPEATS, _GREEDY_SHARE = 4, 0.05  # at the most; and of the time that is left, for one
 
 
@@ -111,7 +111,7 @@ class Walk:
             return ahead[0], seconds - reading_s[0]
         spare_s, read = seconds - reading_s[reached - 1], self._read_of(ahead[0])
         depths = counts.depth[ahead[:reached]]
-        steps = math.log(max(1, depths[-1] / max(read, _SHALLOWEST / 2)), _LONGEST_STEP)
+        steps = math.log(max(1, depths[-1] / max(read, SHALLOWEST / 2)), _LONGEST_STEP)
         affordable = spare_s / writing_s[:reached].mean()
         count = min(
             reached, max(1, round(affordable), math.ceil(steps), _LEAST_TURNS - len(self._sent))
@@ -119,7 +119,7 @@ class Walk:
         if count == 1:
             return ahead[reached - 1], spare_s
         # By chance, since a fixed stride could meet only one kind of turn.
-        near = int((depths <= _LONGEST_STEP * max(read, _SHALLOWEST / 2)).sum())
+        near = int((depths <= _LONGEST_STEP * max(read, SHALLOWEST / 2)).sum())
         window = ahead[: max(1, min(2 * reached // count - 1, reached - count + 1, near))]
         weights = counts.reply[window] + np.nan_to_num(counts.drafted[window])
         # Where the counts are recorded, a part of a reply gives its costs.
@@ -160,7 +160,7 @@ class Walk:
                 yield from self._send(prompt, left)
         prompts = prompts[_OPENING_TURNS:]
         reached = None
-        for prompt, depth in zip_longest(prompts, self._depths(len(prompts), _SHALLOWEST)):
+        for prompt, depth in zip_longest(prompts, self._depths(len(prompts), SHALLOWEST)):
             for_the_next = 2 * self._reply_s(prompt, depth or 0)
             if depth and self._fits(_padded(prompt, depth), left() - for_the_next):
                 reached = depth
@@ -190,7 +190,7 @@ class Walk:
     def _fits(self, prompt: Prompt, seconds: float) -> bool:
         if self._group.is_hopeless:
             return False
-        read, depth = self._read.get(_conversation(prompt), 0), prompt.padded_to or _SHALLOWEST / 2
+        read, depth = self._read.get(_conversation(prompt), 0), prompt.padded_to or SHALLOWEST / 2
         token_s = self._reading.at((read + depth) / 2)
         # The request itself is new each time, whatever is in front of it.
         new = max(0, depth - read) + prompt.size / CHARS_PER_TOKEN
@@ -281,10 +281,3 @@ def _conversation(prompt: Prompt) -> tuple[bool, str]:
 
 def _padded(prompt: Prompt, depth: int) -> Prompt:
     return replace(prompt, padded_to=depth)
-
-
-def doubling_depths(reach: int) -> list[int]:
-    """Up to `reach`, which is the last."""
-    return sorted(
-        takewhile(lambda depth: depth >= _SHALLOWEST, (reach >> power for power in count()))
-    )
