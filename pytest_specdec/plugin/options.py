@@ -17,7 +17,7 @@ _VALUES = {
     "out": ("DIR", "the results folder (default: reports/<suite>)"),
     "against": ("SPEC_OR_DIR", "the old build or a stored results folder, for -m regression"),
     "precision": ("SHARE", "stop a cell once its speedup is known to this half-width, say 0.02"),
-    "budget": ("TIME", "how long the gate, the health probes or your own server's run may take"),
+    "budget": ("TIME", "how long the gate, a health run or your own server's run may take"),
     "data": ("DIR", "a folder with copies of the suite's GGUF files and benchmarks"),
     "history": ("FILE", "where gate runs add up (default: history.jsonl in the results folder)"),
 }

@@ -19,9 +19,7 @@ from tests.support.standin import BYTE_OFFSET, DEFAULTS, END_OF_TEXT, state_of, 
 LETTERS = [ord(letter) + BYTE_OFFSET for letter in "etaoinshrdlucmfwypvbgkqjxz ."]
 JUNK, NUL = ord("#") + BYTE_OFFSET, BYTE_OFFSET
 VOWELS = "root ::= [aeiou .]+"  # the grammar of a request with tools
-DESLOTS, DEPTH = ("-np", 2, "-c", 1200), ("-c", 4096)
-SLEEP, IMAGES = ("--sleep-idle-seconds", 1), ("--mmproj", "draft.gguf")
-FAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "presence_penalty": 0}
+DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "presence_penalty": 0}
 TOKEN_MS, DRAFT_MS, PREFILL_MS = 20.0, 3.0, 1.0
 
 
@@ -82,6 +80,8 @@ class Fault:
     hangs: bool = False
 
 
+SLOTS, DEPTH = ("-np", 2, "-c", 1200), ("-c", 4096)
+SLEEP, IMAGES = ("--sleep-idle-seconds", 1), ("--mmproj", "draft.gguf")
 FAULTS = {
     "none": Fault("sound", needs=(*SLOTS, *SLEEP, *IMAGES, *DEPTH)),
     "its own random numbers": Fault("sound", settings=lambda s: s | {"seed": s["seed"] + 10**6}),

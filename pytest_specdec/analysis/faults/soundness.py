@@ -1,4 +1,4 @@
-"""The verdict of the health probes on one cell."""
+"""The verdict of the long sequence on one cell."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The answer of the health probes."""
+"""The answer of a health run."""
 
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.result import CellResult

@@ -75,7 +75,7 @@ def _headline(decision: Decision) -> str:
     nearest = f"Use {_name(present)}. The nearest, {_name(other)}, is {gain}"
     if decision.outcome == "keep":
         return f"Keep. {nearest}: not {WORTH_A_CHANGE:.0%} better."
-    return f"Undecided. {nearest}."
+    return f"Undecided between {_name(present)} and {_name(other)}, which is {gain}."
 
 
 def _next_step(decision: Decision, asked: Asked) -> Step:
