@@ -42,4 +42,8 @@ def test_what_needs_an_ability_says_so(lab):
     status, output = lab.check("--", *TOY, "--guess", command="tune")
     assert status == 4
     assert "This engine can't suggest settings to try" in output
-    assert "The health probes need token ids" in lab.check("--health", "--", *TOY, "--guess")[1]
+
+
+def test_the_sequence_runs_on_an_engine_that_takes_only_text(lab):
+    assert lab.check("--health", "--", *TOY, "--guess")[0] == 0
+    assert lab.own()["health"]["verdict"] == "sound"

@@ -146,9 +146,11 @@ def _place_by_presence(build: str, seen: GateCell, fault: GateCell) -> Step:
         return Step(build, "bad", _first_line(seen))
     if not seen.launches:
         return Step(build, "skipped", _first_line(seen))
-    if any(finding.script for finding in fault.findings):  # the sequence showed it
-        if seen.steps < fault.steps:
-            detail = f"it got through {seen.steps} of the sequence's {fault.steps} requests"
+    if doubt := next((own for own in seen.findings if own.kind == "unconfirmed"), None):
+        return Step(build, "unplaced", doubt.message, sure=False)
+    if needed := max((finding.requests for finding in fault.findings), default=0):
+        if seen.steps < needed:
+            detail = f"it got through {seen.steps} of the {needed} requests that showed the fault"
             return Step(build, "unplaced", f"{detail}. Raise --budget", sure=False)
     elif seen.prompts < fault.prompts:
         detail = f"it ran {seen.prompts} of the {fault.prompts} prompts that showed the fault"

@@ -31,6 +31,7 @@ from pytest_specdec.suite.schema import Gate
 
 # Of the budget, at the most: for a sequence, for a long one, and for following a suspect up.
 _SEQUENCE_SHARE, _HEALTH_SHARE, _FOLLOW_UP_SHARE = 0.35, 0.5, 0.4
+_SPECULATING_WEIGHT = 3  # times a baseline's part of that
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,8 @@ class GroupGate:
             reserved = self._rig.reserved(arm.device, arm.cell.setup, entry.session)
             with reserved, within(seconds if deadline_s is None else deadline_s):
                 started = time.monotonic()
-                self._hunt(seconds if hunts else 0)
+                if hunts:
+                    self._hunt(seconds)
                 left = started + seconds - time.monotonic()
                 self._launch_until_decided(left, is_open, checks_threads)
                 self.seconds_spent = time.monotonic() - started
@@ -122,13 +124,18 @@ class GroupGate:
         if self._stored and self._settings.health:
             others = {arm.cell.id: arm.baseline for arm in new if arm.baseline is not arm}
         weights = {
-            arm: 3 if arm.cell.speculation else 1 for arm in reversed(new) if arm.cell.id in others
+            arm: _SPECULATING_WEIGHT if arm.cell.speculation else 1
+            for arm in reversed(new)
+            if arm.cell.id in others
         }
-        rounds = LONG_SEQUENCE if self._settings.health else GATE_SEQUENCE
+        laps = LONG_SEQUENCE if self._settings.health else GATE_SEQUENCE
         share = _HEALTH_SHARE if self._settings.health else _SEQUENCE_SHARE
-        for arm, weight in weights.items() if seconds > 0 else ():
+        for arm, weight in weights.items():
             own_s = seconds * weight / sum(weights.values())
-            hunt = self._rig.hunt(arm, others[arm.cell.id], rounds, self._prompts)
+            load_s = max(own.load_s for own in weights)
+            if not arm.cell.speculation and 2 * load_s > share * own_s:
+                continue
+            hunt = self._rig.hunt(arm, others[arm.cell.id], laps, self._prompts)
             hunt.run(share * own_s, _FOLLOW_UP_SHARE * own_s)
 
     def _set_up(self) -> None:

@@ -18,7 +18,7 @@ from pytest_specdec.store import Store
 from pytest_specdec.suite.cells import Setup
 from pytest_specdec.suite.schema import Measure
 
-SHORT_SEQUENCE, GATE_SEQUENCE, LONG_SEQUENCE = 1, 2, 3  # rounds through all the moves
+SHORT_SEQUENCE, GATE_SEQUENCE, LONG_SEQUENCE = 1, 2, 3  # laps through all the moves
 _QUOTED_PROMPTS, _QUOTED_CHARS = 16, 2000
 
 
@@ -30,15 +30,15 @@ class Rig:
         self,
         arm: Arm,
         other: Arm,
-        rounds: int,
+        laps: int,
         prompts: Sequence[Prompt] = (),
         depth: int | None = None,
     ) -> Hunt:
         """`prompts` are the user's own, which the sequence then quotes."""
         texts = [prompt.messages[-1][1][:_QUOTED_CHARS] for prompt in prompts[:_QUOTED_PROMPTS]]
-        is_long = rounds >= LONG_SEQUENCE
+        is_long = laps >= LONG_SEQUENCE
         extent = Extent(
-            seed=self._settings.seed, rounds=rounds, texts=texts, depth=depth, is_long=is_long
+            seed=self._settings.seed, laps=laps, texts=texts, depth=depth, is_long=is_long
         )
         return Hunt(arm, other, extent, self.pool, self.progress)
 

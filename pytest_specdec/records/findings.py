@@ -23,6 +23,7 @@ class Finding:
     headline: str | None = None  # where its kind and message don't make one
     script: str | None = None  # in the results folder, which shows it again
     needs_time: bool = False  # a larger budget would mend it
+    requests: int = 0  # of the seeded sequence, up to the one that showed it
 
     @property
     def sentence(self) -> str:
@@ -45,3 +46,4 @@ class Coverage:
     users: int = 1
     covered: list[str] = field(default_factory=list)  # such as "2 slots" and "sleep"
     seed: int | None = None
+    drafted: int = 0  # tokens

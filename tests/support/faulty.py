@@ -14,7 +14,7 @@ from itertools import accumulate, takewhile
 from operator import eq
 
 from tests.support import standin
-from tests.support.standin import BYTE_OFFSET, DEFAULTS, END_OF_TEXT, state_of, stream_body, text_of
+from tests.support.standin import BYTE_OFFSET, END_OF_TEXT, state_of, stream_body, text_of
 
 LETTERS = [ord(letter) + BYTE_OFFSET for letter in "etaoinshrdlucmfwypvbgkqjxz ."]
 JUNK, NUL = ord("#") + BYTE_OFFSET, BYTE_OFFSET

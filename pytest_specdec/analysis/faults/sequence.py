@@ -16,7 +16,7 @@ from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED
 from pytest_specdec.analysis.faults.memory import leak
 from pytest_specdec.records import Record
 
-_LEAST_REREAD = 16  # tokens
+_LEAST_REREAD = 16  # tokens; more than for the user's own turns, since two builds differ more
 _BY_CHANCE = 0.005  # at the most, that rounding changes so many more replies on one server
 _LEAST_MISCOUNT, _LEAST_WASTED = 2, 40  # tokens
 
@@ -27,6 +27,7 @@ class Trouble:
 
     cause: Literal["error", "crash", "hang"]
     message: str
+    is_over_context: bool = False  # two servers may have fitted themselves differently
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +60,7 @@ def suspects(
     other: str,
     other_drafts: bool,
     remembers: bool,
-    same_defaults: bool,
+    same_settings: bool,
 ) -> list[Suspect]:
     """The first of each kind. `other` names the second server, which drafts in a gate."""
     pairs = {at: pair for at, own in enumerate(exchanges) if (pair := own.pair)}
@@ -72,17 +73,24 @@ def suspects(
     found = [*_troubles(exchanges, other), *_read_again(pairs, other), *_overlaps(pairs, other)]
     if other_drafts:
         found += _fewer_drafts(comparable, other)
-        found += _other_drafts(comparable, other) if same_defaults else []
+        found += _miscounted_or_wasted(comparable, other) if same_settings else []
     else:
         found += _stops_on_the_same_reply(pairs)
     found += _leaks(exchanges)
-    return list({suspect.kind: suspect for suspect in reversed(found)}.values())[::-1]
+    first: dict[str, Suspect] = {}
+    for suspect in found:
+        first.setdefault(suspect.kind, suspect)
+    return list(first.values())
 
 
 def _is_alike(ours: Record, theirs: Record) -> bool:
     """The order of overlapping requests differs from run to run, and so may their counts."""
     is_plain = ours.users == 1 and not (ours.truncated or ours.uncounted or theirs.uncounted)
-    return is_plain and _wrote_the_same(ours, theirs)
+    return (
+        is_plain
+        and not (ours.among_others or theirs.among_others)
+        and _wrote_the_same(ours, theirs)
+    )
 
 
 def _wrote_the_same(one: Record, other: Record) -> bool:
@@ -94,9 +102,11 @@ def _troubles(exchanges: Sequence[Exchange], other: str) -> Iterator[Suspect]:
         ours, theirs = exchange.ours, exchange.theirs
         if not isinstance(ours, Trouble):
             continue
-        is_refusal = ours.cause == "error"
-        is_shared = isinstance(theirs, Trouble) and (is_refusal or theirs.cause != "error")
-        if not (is_shared or (is_refusal and (exchange.may_fail or theirs is None))):
+        if ours.cause == "error":  # which counts only where the other server answered
+            is_excused = exchange.may_fail or ours.is_over_context or not isinstance(theirs, Record)
+        else:
+            is_excused = isinstance(theirs, Trouble) and theirs.cause != "error"
+        if not is_excused:
             verb = {"error": "gave an error", "crash": "crashed", "hang": "hung"}[ours.cause]
             unlike = f", and {other} didn't" if theirs else ""
             yield Suspect("errors", at, f"the server {verb}{unlike}", is_certain=True, trouble=ours)
@@ -145,7 +155,7 @@ def _collapse(at: int, ours: Record, earlier: Record, where: str) -> Iterator[Su
         )
 
 
-def _other_drafts(pairs: Mapping[int, Pair], other: str) -> Iterator[Suspect]:
+def _miscounted_or_wasted(pairs: Mapping[int, Pair], other: str) -> Iterator[Suspect]:
     """For the same replies, with the same settings."""
     wasted, wasted_before = 0, 0
     for at, (ours, theirs) in pairs.items():

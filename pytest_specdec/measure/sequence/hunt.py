@@ -29,6 +29,9 @@ from pytest_specdec.remedies import remedy
 
 _MOST_AUDITS = 8  # of replies that differ
 _SHRINKING_TRIES = 32
+_LOGPROB_TOKENS = 24
+_LEADER_SHARE = 0.45  # of the time, for the first server
+_FOLLOWER_GRACE_S = 1
 _FOLLOWER_TIME = 2  # times the first server's, since the second may be the slower
 
 
@@ -49,7 +52,7 @@ class Hunt:
         self._moments: list[Moment] = []
         self._played: dict[Arm, list[Played]] = {}
         self._moves: Moves | None = None
-        self._seconds = 0.0  # that the first server had
+        self._leader_s = 0.0
         self._noise: list[Calibration] = []
         self._wrong_text: list[Suspect] = []
         self._lacking_logprobs: dict[Arm, int] = {}
@@ -61,7 +64,8 @@ class Hunt:
             for arm in (self.arm, self._other):
                 with suppress(ServerError):  # the arm has the reason
                     self._player.server(arm, fresh=True)
-                    self.play_on(arm, self._seconds or (end - time.monotonic() - arm.load_s) / 2.2)
+                    playing_s = max(seconds - 2 * arm.load_s, seconds / 2)
+                    self.play_on(arm, self._leader_s or playing_s * _LEADER_SHARE)
         except OutOfTime:
             pass
         except KeyboardInterrupt:
@@ -78,7 +82,8 @@ class Hunt:
 
         def send(steps: Sequence[Step]) -> list[Record | None]:
             answers = self._player.send(arm, steps)
-            self._moments += [steps] * is_first
+            if is_first:
+                self._moments.append(steps)
             played.extend(answers)
             if any(isinstance(own, Trouble) and own.cause != "error" for own in answers):
                 raise _EndedError
@@ -86,14 +91,14 @@ class Hunt:
 
         with suppress(_EndedError, RequestError, ServerError):
             if is_first:
-                self._seconds = seconds
+                self._leader_s = seconds
                 server, is_ours = self._player.server(arm), bool(arm.launcher.command)
                 self._moves = Moves(
                     server, is_ours, self._extent, send, lambda: began + seconds - time.monotonic()
                 )
                 self._moves.play()
             for steps in () if is_first else self._moments:
-                if time.monotonic() - began < _FOLLOWER_TIME * self._seconds + 1:
+                if time.monotonic() - began < _FOLLOWER_TIME * self._leader_s + _FOLLOWER_GRACE_S:
                     send(steps)
             self._ask_for_logprobs(arm)
         if len(self._played) == 2 and self._other in self._player.pool.running:
@@ -101,9 +106,10 @@ class Hunt:
 
     @property
     def seconds_owed(self) -> float:
-        """What following its suspects up may take."""
-        once = 2 * self._seconds + self.arm.load_s + self._other.load_s if self._moves else 0
-        return 2 * once * bool(self._suspects(self._moments, self._played))
+        """What following its suspects up may take: two more plays on both servers."""
+        if not self._suspects(self._moments, self._played):
+            return 0
+        return 2 * (2 * self._leader_s + self.arm.load_s + self._other.load_s)
 
     def conclude(self, seconds: float) -> None:
         """Adds the findings and the coverage to the run."""
@@ -117,12 +123,14 @@ class Hunt:
             with suppress(OutOfTime, ServerError):
                 while found:
                     if shown := self._shrunk(found[0], end):
-                        self._report(*shown)
+                        self._report(*shown, requests=found[0].at + 1)
+                    elif found[0].is_certain:
+                        self._report_as_first_seen(found[0])
                     found.pop(0)
         finally:
             self._player.pool.close()
             for suspect in found:
-                self._report(suspect, self._up_to(suspect, self._moments), is_confirmed=False)
+                self._report_as_first_seen(suspect)
             self._report_the_rest()
 
     def _exchanges(
@@ -143,12 +151,14 @@ class Hunt:
     def _suspects(
         self, moments: Sequence[Moment], played: Mapping[Arm, list[Played]]
     ) -> list[Suspect]:
+        ours, theirs = self.arm.run.config, self._other.run.config
         return suspects(
             self._exchanges(moments, played),
             self._other_name,
             other_drafts=self._is_gate,
             remembers=self.arm.remembers,
-            same_defaults=self.arm.run.config.defaults == self._other.run.config.defaults,
+            same_settings=(ours.defaults, ours.chosen_words)
+            == (theirs.defaults, theirs.chosen_words),
         )
 
     def _audited(
@@ -156,13 +166,19 @@ class Hunt:
     ) -> list[Suspect]:
         """Whether replies differ by more than rounding, by the other server's word."""
         endpoint, audits = self._player.server(self._other).endpoint, dict[int, Audit]()
+        seen: set[tuple[str, str, str]] = set()
         asked = list(
             enumerate(zip(chain(*moments), self._exchanges(moments, played), strict=False))
         )
         for at, (step, exchange) in reversed(asked):
-            if not exchange.pair or exchange.pair[1].truncated or exchange.pair[0].lost_ids:
+            if not exchange.pair:
                 continue
             ours, theirs = exchange.pair
+            # A request that is sent again shows the same near-tie again, which is no new evidence.
+            reply = (ours.content, ours.text, theirs.text)
+            if ours.truncated or theirs.truncated or ours.lost_ids or reply in seen:
+                continue
+            seen.add(reply)
             audit = audit_without_server(ours, theirs, self.arm.k)
             if (
                 not audit
@@ -191,7 +207,7 @@ class Hunt:
     def _shrunk(self, suspect: Suspect, end: float) -> tuple[Suspect, list[Moment]] | None:
         """None if it doesn't show again. Raises OutOfTime if that couldn't be tried."""
         whole, tries = self._up_to(suspect, self._moments), 0
-        best = (suspect, whole) if suspect.is_certain else None
+        best: tuple[Suspect, list[Moment]] | None = None
 
         def shows(moments: list[Moment]) -> bool:
             nonlocal best, tries
@@ -226,27 +242,33 @@ class Hunt:
             found += self._audited(moments, played)
         return next((own for own in found if own.kind == kind), None)
 
-    def _report(self, suspect: Suspect, moments: list[Moment], is_confirmed: bool = True) -> None:
+    def _report_as_first_seen(self, suspect: Suspect) -> None:
+        moments = self._up_to(suspect, self._moments)
+        self._report(suspect, moments, requests=suspect.at + 1, is_confirmed=False)
+
+    def _report(
+        self, suspect: Suspect, moments: list[Moment], requests: int, is_confirmed: bool = True
+    ) -> None:
         *before, last = (steps[0].what for steps in moments)
         headline = f"For {last}, {suspect.text}."
         parts = [headline, _what_it_takes(before) if is_confirmed else None, self._cause(suspect)]
         text = " ".join([*filter(None, parts), f"The seed was {self._extent.seed}."])
         # Against a baseline, a lost cache is a cost of speculation, which the time saved has.
         fails = self._is_gate or suspect.kind != "cache-lost"
-        finding = Finding(suspect.kind, text, fails, headline)
+        finding = Finding(suspect.kind, text, fails, headline, requests=requests)
         if not (is_confirmed or suspect.is_certain):
             text = f"{text} There was no time to see whether that repeats."
             finding = Finding("unconfirmed", text, needs_time=True)
         run, store = self.arm.run, self._player.pool.store
         if isinstance(engine := engine_module(run.config.engine), Repeats):
-            requests = [
+            sent = [
                 replace(step.request, alongside=step is not steps[-1])
                 for steps in moments
                 for step in steps
             ]
             finding = replace(finding, script=store.path_beside(run.name, f"{finding.kind}.sh"))
             store.files.write(
-                str(finding.script), engine.script_of(run.config, requests, text).encode()
+                str(finding.script), engine.script_of(run.config, sent, text).encode()
             )
         store.add(run, finding)
 
@@ -259,7 +281,7 @@ class Hunt:
     def _ask_for_logprobs(self, arm: Arm) -> None:
         endpoint = self._player.server(arm).endpoint
         if self._extent.is_long and isinstance(endpoint, GivesLogprobs):
-            answer = endpoint.continue_greedily(endpoint.encode(PHRASES[0]), 24, top=2)
+            answer = endpoint.continue_greedily(endpoint.encode(PHRASES[0]), _LOGPROB_TOKENS, top=2)
             self._lacking_logprobs[arm] = len(answer.tokens) - sum(
                 len(top) > 1 for top in answer.top.values()
             )
@@ -279,6 +301,9 @@ class Hunt:
                     if name not in covered
                 ]
             )
+        elif self._is_gate and self.arm.cell.speculation and not covered:
+            text = "There was no time for the sequence of requests. Raise the budget."
+            found.append(Finding("unconfirmed", text, needs_time=True))
         told = {finding.kind for finding in run.findings}
         for finding in (own for own in found if own.kind not in told):
             self._player.pool.store.add(run, finding)
@@ -287,6 +312,7 @@ class Hunt:
             depth=max((record.depth for record in records if not record.truncated), default=0),
             users=max((record.users for record in records), default=1),
             covered=covered,
+            drafted=sum(record.draft_n for record in records),
             seed=self._extent.seed,
         )
         self._player.pool.store.add(run, coverage)
@@ -306,7 +332,7 @@ class Hunt:
             self._lacking_logprobs.get(arm, math.inf) for arm in (self.arm, self._other)
         )
         if theirs < ours < math.inf:
-            text = f"{ours} of 24 tokens come without their log-probabilities."
+            text = f"{ours} of {_LOGPROB_TOKENS} tokens come without their log-probabilities."
             yield Finding("logprobs", f"{text} If your client uses those, turn speculation off.")
 
     def _gaps(self, skipped: Sequence[str]) -> Iterator[Finding]:
@@ -324,7 +350,9 @@ class Hunt:
                 "unprobed", f"No probe covers {', '.join(features)}, which the command turns on."
             )
         if not self.arm.launcher.command:
-            text = "A running server gets no image, sleep or full context. Give its command."
+            text = (
+                "A running server gets no image, sleep, hang-up or full context. Give its command."
+            )
             yield Finding("unprobed", text)
 
 

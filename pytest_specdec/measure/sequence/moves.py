@@ -14,15 +14,16 @@ from pytest_specdec.measure.sequence.texts import IMAGE, PHRASES, PROSE, TOOL_CA
 from pytest_specdec.records import Record
 from pytest_specdec.records.findings import IMAGES, SHARED_CONTEXT, SLEEP
 
-_REPLY = (20, 44)  # tokens, so that replies end at every place in a draft
+_SHORTEST_REPLY, _USUAL_REPLY = 20, 44  # tokens, so that replies end at every place in a draft
 _OPENING, _ADDED, _LONGER = (80, 200), (8, 40), 400  # tokens of a prompt
 _AT_ONCE = 4  # requests, at the most
-_OVERLAPS = (4, 16)  # requests among others: the least, and the most if replies change
+_LEAST_OVERLAPS, _MOST_OVERLAPS = 4, 16  # requests among others
 _LONG_REPLY = 128  # tokens, for a small error to add up
 _EDGES = 10  # requests that meet the end of the context, each at another place in a draft
 _FORCE = 100  # a bias that leaves only the tokens that have it
 _SLOWING = 1.5  # of the prefill, from one depth to its double
-_SLEEPS, _MOST_REPEATS = 3, 4 * WINDOW
+_SLEEPS, _MOST_SLEEPS, _MOST_REPEATS = 3, 3 * WINDOW // 2, 4 * WINDOW
+_BRIEF_REPLY = 6  # tokens, which is enough for a round of drafting
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,13 @@ class Step:
 
 # Sends steps at the same moment. A reply is None if the server gave none.
 Send = Callable[[Sequence[Step]], list[Record | None]]
+_Move = Callable[[], bool | None]  # False if there was no time for it
 
 
 @dataclass(frozen=True, kw_only=True)
 class Extent:
     seed: int
-    rounds: int  # through all the moves
+    laps: int  # through all the moves
     texts: Sequence[str] = ()  # the user's own, to make requests from
     depth: int | None = None
     is_long: bool = False  # it also looks for leaks, and names what it had no time for
@@ -69,29 +71,32 @@ class Moves:
 
     def play(self) -> None:
         """After each move comes a request that was sent before any, and must go as it did."""
-        self._ask_known(0, "the first request")
-        self._ask_known(1, "a request that repeats itself")
-        for lap in range(self._extent.rounds):
+        self._ask("the first request", self._phrase_request())
+        self._ask("a request that repeats itself", self._one_token_request())
+        for lap in range(self._extent.laps):
             self._slot = lap % (self._launch.slots or 1)
             for number, (name, move) in enumerate(self._in_order(lap)):
                 self._rng = random.Random(f"{self._extent.seed} {lap} {name}")
                 if self._left() > 0 and move() is not False:
                     self.covered.setdefault(name, self._steps)
-                    self._ask_known(number % 2, "an earlier request, sent again")
+                    earlier = self._one_token_request if number % 2 else self._phrase_request
+                    self._ask("an earlier request, sent again", earlier())
                 elif not lap:
                     self.skipped.append(name)
 
-    def _in_order(self, lap: int) -> list[tuple[str, Callable[[], bool | None]]]:
+    def _in_order(self, lap: int) -> list[tuple[str, _Move]]:
         """Images and sleep come first, and what costs most comes last. A seed shuffles the rest."""
         launch, slots, is_thorough = (
             self._launch,
             self._launch.slots or 1,
             self._is_ours and not lap,
         )
-        first: list[tuple[str, Callable[[], bool | None]]] = []
-        first += [(IMAGES, self._image)] * (is_thorough and "vision" in launch.media)
-        first += [(SLEEP, self._sleep)] * bool(is_thorough and launch.sleeps_after_s)
-        cheap: dict[str, Callable[[], bool | None]] = {
+        first: dict[str, _Move] = {}
+        if is_thorough and "vision" in launch.media:
+            first[IMAGES] = self._image
+        if is_thorough and launch.sleeps_after_s:
+            first[SLEEP] = self._sleep
+        cheap: dict[str, _Move] = {
             "the prompt cache": self._turns,
             "edited prompts": self._revisions,
             "a longer request": self._longer,
@@ -106,12 +111,14 @@ class Moves:
         if slots > 1:
             cheap[f"{slots} slots"] = self._together
         order = random.Random(f"{self._extent.seed} {lap}").sample(list(cheap.items()), len(cheap))
-        last: list[tuple[str, Callable[[], bool | None]]] = []
-        last += [("memory", self._memory)] * (is_thorough and self._extent.is_long)
+        last: dict[str, _Move] = {}
+        if is_thorough and self._extent.is_long:
+            last["memory"] = self._memory
         if is_thorough and self._has_tokens and self._ctx:
-            last += [("a full context", self._fill)]
-            last += [(SHARED_CONTEXT, self._overfill)] * launch.shares_context
-        return [*first, *order, *last]
+            last["a full context"] = self._fill
+            if launch.shares_context:
+                last[SHARED_CONTEXT] = self._overfill
+        return [*first.items(), *order, *last.items()]
 
     def _turns(self) -> None:
         """A conversation that goes on after the server's own replies."""
@@ -160,7 +167,9 @@ class Moves:
         self._ask("a sampled request", request)
 
     def _tools(self) -> None:
-        chat = Request(chat=TOOL_CALL, max_tokens=_REPLY[1], sampling={"seed": self._extent.seed})
+        chat = Request(
+            chat=TOOL_CALL, max_tokens=_USUAL_REPLY, sampling={"seed": self._extent.seed}
+        )
         self._at_once([Step("a request with tools", chat)])
 
     def _grammar(self) -> None:
@@ -170,24 +179,28 @@ class Moves:
     def _forced(self) -> None:
         """With few tokens to choose from, any model repeats itself, and so a lookup drafts."""
         tokens = self._rng.sample(sorted(set(self._phrases[0])), 3)
-        misleading = [*tokens[:1] * _REPLY[0], *self._text(*_OPENING)]
-        request = replace(self._held_to(tokens[:1], misleading), max_tokens=_REPLY[1])
+        misleading = [*tokens[:1] * _SHORTEST_REPLY, *self._text(*_OPENING)]
+        request = replace(self._held_to(tokens[:1], misleading), max_tokens=_USUAL_REPLY)
         self._ask("a reply that its prompt mispredicts", request)
         request = self._held_to(tokens, self._rng.choices(tokens, k=_OPENING[0]))
-        self._ask("a request held to three tokens", replace(request, max_tokens=2 * _REPLY[1]))
+        self._ask("a request held to three tokens", replace(request, max_tokens=2 * _USUAL_REPLY))
 
     def _hang_up(self) -> None:
-        request = replace(self._request(self._phrases[1]), max_tokens=2 * _REPLY[1], cancelled=True)
+        request = replace(
+            self._request(self._phrases[1]), max_tokens=2 * _USUAL_REPLY, cancelled=True
+        )
         self._ask("a request that the client hangs up on", request)
 
     def _together(self) -> None:
         """Each request goes alone first. While replies change among others, it sends more."""
-        users, sent, has_changed = min(self._launch.slots or 1, _AT_ONCE), 0, False
+        users, sent, wanted = min(self._launch.slots or 1, _AT_ONCE), 0, _LEAST_OVERLAPS
         for slot in range(1, users) if self._is_ours else ():
-            self._ask("the first request", replace(self._known(0), slot=slot))
-        long_s = 2 * _OVERLAPS[0] * _LONG_REPLY * self._write_s
-        length = _LONG_REPLY if long_s < self._left() / 2 else _REPLY[0]
-        while sent < _OVERLAPS[has_changed] and (not sent or self._left() > 0):
+            self._ask("the first request", replace(self._phrase_request(), slot=slot))
+        long_s = 2 * _LEAST_OVERLAPS * _LONG_REPLY * self._write_s
+        length = _LONG_REPLY if long_s < self._left() / 2 else _SHORTEST_REPLY
+        if self._launch.shares_context:  # or which request finds it full is a matter of chance
+            length = max(1, min(length, self._ctx // users - _ADDED[1] - _SHORTEST_REPLY))
+        while sent < wanted and (not sent or self._left() > 0):
             requests = [
                 replace(
                     self._request(self._text(*_ADDED)),
@@ -198,22 +211,25 @@ class Moves:
             ]
             alone = [self._ask("a request alone", own) for own in requests]
             among = self._at_once([Step(f"{users} requests at once", own) for own in requests])
-            has_changed |= [own and own.text for own in alone] != [
-                own and own.text for own in among
-            ]
+            if [own and own.text for own in alone] != [own and own.text for own in among]:
+                wanted = _MOST_OVERLAPS
             sent += users
 
     def _image(self) -> None:
-        self._at_once([Step("a request with an image", Request(chat=IMAGE, max_tokens=_REPLY[0]))])
+        self._at_once(
+            [Step("a request with an image", Request(chat=IMAGE, max_tokens=_SHORTEST_REPLY))]
+        )
 
     def _sleep(self) -> bool:
         """A long sequence goes on while memory grows, since a sound server's may at first."""
         idle_s, replies = self._launch.sleeps_after_s or 0, list[Record]()
         while len(replies) < _SLEEPS or (self._extent.is_long and is_growing(replies)):
-            if idle_s + self._launch.load_s > self._left() or len(replies) > 1.5 * WINDOW:
+            if idle_s + self._launch.load_s > self._left() or len(replies) > _MOST_SLEEPS:
                 return bool(replies)
             step = Step(
-                "a request after a sleep", replace(self._known(0), idle_s=idle_s), repeats=SLEEP
+                "a request after a sleep",
+                replace(self._phrase_request(), idle_s=idle_s),
+                repeats=SLEEP,
             )
             if not (reply := self._at_once([step])[0]):
                 break
@@ -222,7 +238,11 @@ class Moves:
 
     def _memory(self) -> None:
         """One request over and over, which gives a prompt cache nothing new to keep."""
-        step = Step("a repeated request", replace(self._known(0), max_tokens=6), repeats="request")
+        step = Step(
+            "a repeated request",
+            replace(self._phrase_request(), max_tokens=_BRIEF_REPLY),
+            repeats="request",
+        )
         replies: list[Record] = []
         while len(replies) <= WINDOW or (is_growing(replies) and len(replies) < _MOST_REPEATS):
             if not (reply := self._at_once([step])[0]):
@@ -231,7 +251,7 @@ class Moves:
 
     def _fill(self) -> bool:
         """One conversation that doubles, so that each token is read once, to the context's end."""
-        roomy = min(self._extent.depth or self._ctx, self._ctx - 2 * _REPLY[1])
+        roomy = min(self._extent.depth or self._ctx, self._ctx - 2 * _USUAL_REPLY)
         ids: list[int] = []
         for depth in doubling_depths(roomy) or [roomy]:
             if (depth - len(ids)) * self._read_s * _SLOWING > self._left():
@@ -246,7 +266,7 @@ class Moves:
         if roomy == self._extent.depth:
             return True
         ids = [*ids, *self._text(self._ctx, self._ctx)]
-        for room in sorted(self._rng.sample(range(2, _REPLY[0]), _EDGES), reverse=True):
+        for room in sorted(self._rng.sample(range(2, _SHORTEST_REPLY), _EDGES), reverse=True):
             request = self._request(ids[: self._ctx - room], cached=True)
             self._ask("a request at the end of the context", request, "deep")
         return True
@@ -262,17 +282,16 @@ class Moves:
         )
         return True
 
-    def _known(self, which: int) -> Request:
-        """A phrase that a trained model goes on with, or one token that any model is held to."""
-        if which and self._has_tokens:
-            token = self._phrases[0][-1]
-            request = self._held_to([token], [token] * _OPENING[0])
-        else:
-            request = self._request(self._phrases[which])
-        return replace(request, max_tokens=_REPLY[1])
+    def _phrase_request(self) -> Request:
+        """Which a trained model goes on with, and a trained drafter guesses."""
+        return replace(self._request(self._phrases[0]), max_tokens=_USUAL_REPLY)
 
-    def _ask_known(self, which: int, what: str) -> None:
-        self._ask(what, self._known(which))
+    def _one_token_request(self) -> Request:
+        """Which any model answers with that token, over and over."""
+        if not self._has_tokens:
+            return replace(self._request(self._phrases[1]), max_tokens=_USUAL_REPLY)
+        token = self._phrases[0][-1]
+        return replace(self._held_to([token], [token] * _OPENING[0]), max_tokens=_USUAL_REPLY)
 
     def _text(self, least: int, most: int) -> list[int]:
         """From a place in the material. All but the deep moves leave room in a small context."""
@@ -288,8 +307,10 @@ class Moves:
         return replace(self._request(ids), sampling={"logit_bias": biases})
 
     def _request(self, ids: list[int], cached: bool = False) -> Request:
-        """In one slot for a whole round, so that each meets what the one before left there."""
-        request = Request(max_tokens=self._rng.randint(*_REPLY), greedy=True, cached=cached)
+        """In one slot for a whole lap, so that each meets what the one before left there."""
+        request = Request(
+            max_tokens=self._rng.randint(_SHORTEST_REPLY, _USUAL_REPLY), greedy=True, cached=cached
+        )
         if self._has_tokens:
             return replace(request, ids=ids, slot=self._slot if self._is_ours else None)
         message = {"role": "user", "content": "".join(map(chr, ids))}
@@ -300,7 +321,7 @@ class Moves:
         reply = self._at_once([Step(what, request, conversation)])[0]
         if reply and reply.prompt_n >= _OPENING[0]:
             self._read_s = min(reply.prompt_ms, reply.wall_ms) / reply.prompt_n / 1000
-        if reply and reply.token_count >= _REPLY[0]:
+        if reply and reply.token_count >= _SHORTEST_REPLY:
             self._write_s = min(reply.predicted_ms, reply.wall_ms) / reply.token_count / 1000
         return reply
 

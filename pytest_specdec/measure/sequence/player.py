@@ -8,7 +8,7 @@ from functools import partial
 from pytest_specdec.abilities import HangsUp
 from pytest_specdec.analysis.faults.sequence import Trouble
 from pytest_specdec.cache import digest
-from pytest_specdec.errors import DisconnectedError, RequestError, ServerError
+from pytest_specdec.errors import DisconnectedError, OverContextError, RequestError, ServerError
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.at_once import at_once
 from pytest_specdec.measure.pool import Server, ServerPool
@@ -52,7 +52,7 @@ class Player:
     def _trouble(self, arm: Arm, server: Server, error: Exception) -> Trouble:
         gone = server.why_gone(0.5 if isinstance(error, DisconnectedError) else 0)
         if not gone and isinstance(error, RequestError):
-            return Trouble("error", str(error))
+            return Trouble("error", str(error), isinstance(error, OverContextError))
         return Trouble(
             "crash" if gone else "hang", f"{gone or error}. Its log says: {self.pool.stop(arm)}"
         )

@@ -30,6 +30,9 @@ _LONGEST_STEP = 2.5  # times the depth so far, so that costs are known at a few 
 _LEAST_TURNS = 3  # for an interval
 _LEAST_REPLY = 16  # tokens
 _OPENING_TURNS = 3  # of our own session, which have nothing in front of them
+_FIRST_TURN_SHARE = 1 / 8  # of the time, since nothing is known of the pace yet
+_DEEPEST_SHARE, _LATER_SHARE = 0.5, 0.25  # of the time left, at the least, for one conversation
+_OVERRUN = 1.5  # of a reply's even share of the time, since most replies end sooner
 _GREEDY_REPEATS, _GREEDY_SHARE = 4, 0.05  # at the most; and of the time that is left, for one
 
 
@@ -70,7 +73,7 @@ class Walk:
                 yield from self._sample(ahead, left)
                 return
             turn = min(ahead, key=min).pop(0)
-            yield from self._run(turn, left() if self._sent else left() / 8, left)
+            yield from self._run(turn, left() if self._sent else _FIRST_TURN_SHARE * left(), left)
 
     def _still_ahead(self, conversations: list[list[int]]) -> list[list[int]]:
         """The first turn runs whatever the depth is, or there would be no answer."""
@@ -90,7 +93,8 @@ class Walk:
         )
         whole_s = [*map(self._replay_s, order)]
         for number, ahead in enumerate(order):
-            share = max(whole_s[number] / max(1e-9, sum(whole_s[number:])), 0.25 if number else 0.5)
+            least = _LATER_SHARE if number else _DEEPEST_SHARE
+            share = max(whole_s[number] / max(1e-9, sum(whole_s[number:])), least)
             for_the_rest = (1 - share) * left()
             while ahead and (step := self._next_step(ahead, left() - for_the_rest)):
                 turn, seconds = step
@@ -123,9 +127,8 @@ class Walk:
         window = ahead[: max(1, min(2 * reached // count - 1, reached - count + 1, near))]
         weights = counts.reply[window] + np.nan_to_num(counts.drafted[window])
         # Where the counts are recorded, a part of a reply gives its costs.
-        return self._rng.choices(window, weights.tolist())[0], spare_s / (
-            count if counts.has_drafts else 2
-        ) * 1.5
+        sharers = count if counts.has_drafts else 2
+        return self._rng.choices(window, weights.tolist())[0], _OVERRUN * spare_s / sharers
 
     def _run(self, turn: int, seconds: float, left: Callable[[], float]) -> Iterator[Block]:
         prompt, depth = self.prompts[turn], self._counts.depth[turn]

@@ -35,7 +35,8 @@ def safety_of(*cells: CellResult) -> Safety:
         return NOT_COMPARED
     if any(cell.broke_down for cell in cells):
         return BROKE_DOWN
-    if all(cell.draft_n == 0 for cell in judged):
+    in_sequences = sum(cell.entry.coverage.drafted for cell in judged if cell.entry.coverage)
+    if all(cell.draft_n == 0 for cell in judged) and not in_sequences:
         return Safety("unknown", "Nothing was drafted, so speculation was not tested.")
     return safe_within(verdicts, [cell.scope for cell in judged])
 

@@ -25,7 +25,7 @@ TERMS = {
     "launch": "One fresh start of the servers.",
     "tolerance": "The loss that a gate lets pass.",
     "fault of state": "One that shows only after, or beside, other requests.",
-    "probe": "A few requests in an order that might bring such a fault out.",
+    "probe": "A few requests of the seeded sequence, which might bring such a fault out.",
     "domain": "The kind of work that a prompt stands for.",
     "predicted": "Marked †. Worked out from another run's tokens, and checked on a few real requests.",
     "α, τ": "The study's figures for acceptance: the mean over replies of the share accepted, and of the number.",
