@@ -163,7 +163,7 @@ def test_replies_of_one_token_count_in_a_session():
         )
 
     slow_prefill, slow_rounds = run_of(1.6, 20), run_of(1, 30)
-    turns = [*map(turn_of, slow_rounds.records)]
+    turns = [replace(turn_of(own), reply_tokens=own.token_count) for own in slow_rounds.records]
     assert session_saving(turns, slow_rounds, slow_prefill).speedup == pytest.approx(3680 / 2650)
 
 

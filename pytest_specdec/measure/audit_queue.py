@@ -27,6 +27,7 @@ from pytest_specdec.measure.pool import Server
 from pytest_specdec.measure.supervisor import Supervisor
 from pytest_specdec.measure.text_audit import DOESNT_REPEAT, parting, repeats
 from pytest_specdec.records import Audit, Calibration, Fork, Record
+from pytest_specdec.records.index import EDITION
 
 _ALWAYS_RESYNCED = 24  # the first so many replies of a cell
 _CALIBRATIONS = (2, 8)  # at the first divergences, and at the most
@@ -163,6 +164,8 @@ class AuditQueue:
         ]
 
     def _wants_handicaps(self, arm: Arm) -> bool:
+        if arm.run.config.edition < EDITION:  # an earlier release's run is complete without them
+            return False
         if not _longest_draft(arm) or any(not fork.tosses for fork in arm.run.forks):
             return False
         return any(not own.is_sampled for own in self._doubted(arm))

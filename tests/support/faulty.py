@@ -139,7 +139,7 @@ FAULTS = {
         needs=DEPTH,
         when=lambda now: now.depth > 1500,
         k=lambda _: 0,
-        named="stops drafting, only beyond a depth of",
+        named="tokens, it drafts nothing",
     ),
     "a wrong token when deep": Fault(
         "state",

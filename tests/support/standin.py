@@ -317,6 +317,7 @@ def main(build, model_class=Model):
         sys.exit(features if "-lv" in arguments else "failed to load the model")
     model = model_class(build, folder, arguments)
     environment = [name for name in os.environ if name.startswith("LLAMA_")]
+    environment = [name for name in environment if not os.environ[name].endswith("/latch")]
     cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     model.note(event="start", arguments=arguments, environment=environment, cpus=cpus)
     if build.get("wont_start_with", "\0") in " ".join(arguments):

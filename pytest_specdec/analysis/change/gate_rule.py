@@ -178,7 +178,9 @@ def _cause(
     if is_slower and look.acceptance.value < half:
         return "acceptance"
     if "speed" not in worse:
-        return "prefill" if worse & {"prefill", "threaded prefill"} else None
+        if "prefill" in worse:
+            return "prefill"
+        return "threads" if "threaded prefill" in worse else None
     if look.waiting and look.waiting.value < half:
         return "waiting"
     if not drafts or (baseline and _slowed_too(baseline.speed, look, tolerance)):

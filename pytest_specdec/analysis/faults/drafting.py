@@ -22,14 +22,14 @@ _BARREN_ROUNDS = 150  # with nothing accepted, which is more than a hard text ex
 def stops_drafting(records: Sequence[Record]) -> Iterator[Finding]:
     """For a drafter that drafts in every round. `records` are in the order sent."""
     # A sound server may do without speculation under load.
-    alone = [record for record in records if _had_room(record) and record.users == 1]
+    alone = [record for record in records if had_room(record) and record.users == 1]
     if found := _places(alone, lambda record: not record.draft_n):
         yield _finding(found, alone)
 
 
 def stops_being_accepted(records: Sequence[Record]) -> Iterator[Finding]:
     """For a trained drafter. A lookup may well miss in every round, as in a list that counts up."""
-    drafted = [record for record in records if _had_room(record) and record.draft_n]
+    drafted = [record for record in records if had_room(record) and record.draft_n]
     if found := telling(_places(drafted, lambda record: not record.draft_n_accepted)):
         inside, outside = _sides(found[0], drafted)
         working = sum(record.draft_n_accepted >= ENOUGH_ACCEPTED for record in outside)
@@ -39,7 +39,7 @@ def stops_being_accepted(records: Sequence[Record]) -> Iterator[Finding]:
             yield _finding(found, drafted)
 
 
-def _had_room(record: Record) -> bool:
+def had_room(record: Record) -> bool:
     """A sound server may do without speculation for images."""
     is_exempt = record.media or record.truncated or record.is_impossible or record.uncounted
     return record.token_count >= _LONG_ENOUGH and not is_exempt

@@ -12,7 +12,7 @@ from typing import Literal, cast
 from scipy.stats import fisher_exact
 
 from pytest_specdec.analysis.basis.sample import Pair
-from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED
+from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED, had_room
 from pytest_specdec.analysis.faults.memory import leak
 from pytest_specdec.records import Record
 
@@ -61,6 +61,8 @@ def suspects(
     other_drafts: bool,
     remembers: bool,
     same_settings: bool,
+    ours_led: bool = True,
+    always_drafts: bool = False,
 ) -> list[Suspect]:
     """The first of each kind. `other` names the second server, which drafts in a gate."""
     pairs = {at: pair for at, own in enumerate(exchanges) if (pair := own.pair)}
@@ -70,12 +72,18 @@ def suspects(
         comparable = {at: pair for at, pair in alike.items() if at < parted}
     else:
         comparable = alike
-    found = [*_troubles(exchanges, other), *_read_again(pairs, other), *_overlaps(pairs, other)]
+    found = [
+        *_troubles(exchanges, other),
+        *_read_again(pairs, other, ours_led),
+        *_overlaps(pairs, other),
+    ]
     if other_drafts:
         found += _fewer_drafts(comparable, other)
         found += _miscounted_or_wasted(comparable, other) if same_settings else []
     else:
         found += _stops_on_the_same_reply(pairs)
+    if always_drafts:
+        found += _falls_silent(pairs, other_drafts)
     found += _leaks(exchanges)
     first: dict[str, Suspect] = {}
     for suspect in found:
@@ -112,20 +120,17 @@ def _troubles(exchanges: Sequence[Exchange], other: str) -> Iterator[Suspect]:
             yield Suspect("errors", at, f"the server {verb}{unlike}", is_certain=True, trouble=ours)
 
 
-def _read_again(pairs: Mapping[int, Pair], other: str) -> Iterator[Suspect]:
+def _read_again(pairs: Mapping[int, Pair], other: str, ours_led: bool) -> Iterator[Suspect]:
+    """A turn quotes the first server's reply, which the second has only if it wrote the same."""
     for at, (ours, theirs) in pairs.items():
         before = pairs.get(at - 1)
-        goes_on = before and ours.conversation and before[0].conversation == ours.conversation
+        if not (before and ours.conversation and before[0].conversation == ours.conversation):
+            continue
         lost = theirs.cache_n - ours.cache_n
-        if (
-            before
-            and goes_on
-            and _wrote_the_same(*before)
-            and lost >= max(_LEAST_REREAD, theirs.prompt_n / 2)
-        ):
-            yield Suspect(
-                "cache-lost", at, f"it reads {lost:,} tokens again that {other} has cached"
-            )
+        is_clear = lost >= max(_LEAST_REREAD, theirs.prompt_n / 2)
+        if is_clear and (ours_led or _wrote_the_same(*before)):
+            text = f"it reads {lost:,} tokens again that {other} has cached"
+            yield Suspect("cache-lost", at, text)
 
 
 def _fewer_drafts(pairs: Mapping[int, Pair], other: str) -> Iterator[Suspect]:
@@ -139,6 +144,17 @@ def _stops_on_the_same_reply(pairs: Mapping[int, Pair]) -> Iterator[Suspect]:
     for at, (ours, _) in pairs.items():
         if _is_alike(ours, earlier := first.setdefault(ours.content, ours)):
             yield from _collapse(at, ours, earlier, "the first time")
+
+
+def _falls_silent(pairs: Mapping[int, Pair], other_drafts: bool) -> Iterator[Suspect]:
+    """For a drafter that drafts in every round, whatever the reply is."""
+    has_drafted = False
+    for at, (ours, theirs) in pairs.items():
+        is_expected = theirs.draft_n if other_drafts else has_drafted
+        is_alone = ours.users == 1 and not ours.among_others
+        if is_expected and is_alone and had_room(ours) and not (ours.draft_n or ours.sampling):
+            yield Suspect("stops-drafting", at, "it drafts nothing")
+        has_drafted |= bool(ours.draft_n)
 
 
 def _collapse(at: int, ours: Record, earlier: Record, where: str) -> Iterator[Suspect]:

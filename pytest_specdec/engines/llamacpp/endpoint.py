@@ -24,7 +24,6 @@ from pytest_specdec.engines.llamacpp.state import (
     unprobed_features,
 )
 from pytest_specdec.engines.llamacpp.written_files import (
-    KEY_FILE,
     OUTPUTS,
     Latch,
     OutOfReachError,
@@ -91,11 +90,20 @@ def _weights(model: Model | None) -> Weights:
     return Weights(files=model.files, count=model.weights) if model else Weights()
 
 
+class _HarmlessError(Exception):
+    """A script's server writes no file. It starts again, since it took the latch for a template."""
+
+
 def _launch(invocation: Invocation, keep_log: Callable[[str], None]) -> "Launched":
     for tries_left in reversed(range(_PORT_TRIES)):
-        server = Launched(invocation, keep_log)
+        server = Launched(invocation, keep_log, is_latched=True)
         try:
-            server.bring_up()
+            try:
+                server.bring_up()
+            except _HarmlessError:
+                server.stop()
+                server = Launched(invocation, keep_log, is_latched=False)
+                server.bring_up()
             break
         except SpecdecError as error:
             said = server.stop()
@@ -145,7 +153,9 @@ def slots_of(properties: Mapping[str, Any]) -> int | None:
 class Launched(Client):
     started: Launch
 
-    def __init__(self, invocation: Invocation, keep_log: Callable[[str], None]) -> None:
+    def __init__(
+        self, invocation: Invocation, keep_log: Callable[[str], None], is_latched: bool = False
+    ) -> None:
         self._invocation, self._keep_log = invocation, keep_log
         given, device, setup = invocation.given, invocation.device, invocation.cell.setup
         api_key = invocation.secrets.api_key
@@ -158,7 +168,7 @@ class Launched(Client):
         command = on_copies(invocation.command, invocation.folder, Path(self._scratch.name))
         # A script may name a log only when it serves, and not when it is asked for --help.
         is_script = not only_serves(command, invocation.folder, environment.get("PATH"))
-        self._latch = Latch(environment, by=[KEY_FILE] if is_script else [])
+        self._latch = Latch(environment, is_set=is_script and is_latched)
         environment |= self._latch.variables
         self._process = ServerProcess(
             command, cpus, environment, folder=invocation.folder, stop=invocation.stop
@@ -194,9 +204,9 @@ class Launched(Client):
 
     def _is_up(self) -> bool:
         process = self._process
-        if self._latch.holds() and (writer := writer_of(process.family(), process.command)):
-            raise OutOfReachError.of(writer)
-        self._latch.release()
+        if self._latch.holds():
+            writer = writer_of(process.family(), process.command)
+            raise OutOfReachError.of(writer) if writer else _HarmlessError()
         if self.is_healthy():
             return True
         if not self._invocation.build and (address := log.address(self.log())):

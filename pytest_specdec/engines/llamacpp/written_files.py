@@ -21,8 +21,7 @@ OUTPUTS = Outputs(
 )
 _UPDATED = ("-lcd", "--lookup-cache-dynamic")  # read as well as written
 # The server reads the files that these name before any flag, and before its log's variable.
-KEY_FILE = "LLAMA_ARG_API_KEY_FILE"  # an empty one changes nothing
-_READ_FIRST = (KEY_FILE, "LLAMA_ARG_CHAT_TEMPLATE_FILE")
+_READ_FIRST = ("LLAMA_ARG_API_KEY_FILE", "LLAMA_ARG_CHAT_TEMPLATE_FILE")
 
 
 def writer_in(words: Iterable[str]) -> str | None:
@@ -86,13 +85,13 @@ class Latch:
     It is given a named pipe to read first, so it waits before it has opened its log.
     """
 
-    def __init__(self, environment: Mapping[str, str], by: Sequence[str] = _READ_FIRST) -> None:
+    def __init__(self, environment: Mapping[str, str], is_set: bool = True) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="specdec-")
         self._pipe, self._writer = Path(self._folder.name, "latch"), -1
         self.variables: dict[str, str] = {}
-        if hasattr(os, "mkfifo"):
+        if is_set and hasattr(os, "mkfifo"):
             os.mkfifo(self._pipe)
-            unset = (name for name in by if name not in environment)
+            unset = (name for name in _READ_FIRST if name not in environment)
             self.variables = dict.fromkeys(unset, str(self._pipe))
 
     def holds(self) -> bool:

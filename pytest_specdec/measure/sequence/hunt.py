@@ -9,7 +9,6 @@ from dataclasses import replace
 from itertools import accumulate, chain, repeat
 
 from pytest_specdec.abilities import GivesLogprobs, Repeats
-from pytest_specdec.analysis.faults.drafting import stops_drafting
 from pytest_specdec.analysis.faults.sequence import Exchange, Suspect, Trouble, suspects
 from pytest_specdec.analysis.output.lossless import judge
 from pytest_specdec.deadline import OutOfTime
@@ -27,7 +26,7 @@ from pytest_specdec.records.findings import Coverage
 from pytest_specdec.registry import engine_module
 from pytest_specdec.remedies import remedy
 
-_MOST_AUDITS = 8  # of replies that differ
+_LEAST_AUDITS, _AUDIT_SHARE = 8, 0.5  # of replies that differ; more, in so much of a play's time
 _SHRINKING_TRIES = 32
 _LOGPROB_TOKENS = 24
 _LEADER_SHARE = 0.45  # of the time, for the first server
@@ -157,6 +156,8 @@ class Hunt:
             self._other_name,
             other_drafts=self._is_gate,
             remembers=self.arm.remembers,
+            always_drafts=not self.arm.may_draft_nothing,
+            ours_led=next(iter(self._played), None) is self.arm,
             same_settings=(ours.defaults, ours.chosen_words)
             == (theirs.defaults, theirs.chosen_words),
         )
@@ -166,6 +167,7 @@ class Hunt:
     ) -> list[Suspect]:
         """Whether replies differ by more than rounding, by the other server's word."""
         endpoint, audits = self._player.server(self._other).endpoint, dict[int, Audit]()
+        until = time.monotonic() + _AUDIT_SHARE * self._leader_s
         seen: set[tuple[str, str, str]] = set()
         asked = list(
             enumerate(zip(chain(*moments), self._exchanges(moments, played), strict=False))
@@ -184,7 +186,7 @@ class Hunt:
                 not audit
                 and step.request.ids
                 and isinstance(endpoint, GivesLogprobs)
-                and len(audits) < _MOST_AUDITS
+                and (len(audits) < _LEAST_AUDITS or time.monotonic() < until)
             ):
                 with suppress(RequestError, ServerError):
                     audit = Auditor(endpoint, step.request.ids, ours, theirs, self.arm.k).audit(0)
@@ -292,7 +294,7 @@ class Hunt:
         compared = [own for own in exchanges if own.theirs]
         records = [pair[0] for own in exchanges if (pair := own.pair)]
         covered = [name for name, steps in self._moves.covered.items() if steps <= len(compared)]
-        found = list(self._remarks(exchanges, records))
+        found = list(self._remarks(exchanges))
         if self._extent.is_long:
             found += self._gaps(
                 [
@@ -317,17 +319,13 @@ class Hunt:
         )
         self._player.pool.store.add(run, coverage)
 
-    def _remarks(
-        self, exchanges: Sequence[Exchange], records: Sequence[Record]
-    ) -> Iterator[Finding]:
+    def _remarks(self, exchanges: Sequence[Exchange]) -> Iterator[Finding]:
         for own in exchanges:
             if isinstance(own.theirs, Trouble) and own.theirs.cause != "error":
                 headline = f"For {own.what}, {self._other_name} broke down."
                 yield Finding(
                     "errors", f"{headline} {own.theirs.message}", not self._is_gate, headline
                 )
-        if not (self._is_gate or self.arm.may_draft_nothing):
-            yield from stops_drafting([own for own in records if not own.sampling])
         ours, theirs = (
             self._lacking_logprobs.get(arm, math.inf) for arm in (self.arm, self._other)
         )
