@@ -191,7 +191,7 @@ def test_a_container_gets_our_name_and_loopback_and_is_removed(lab):
     words = ["./docker", "run", "--name", "mine", "-p", "{port}:8080", "image", *DRAFTING[1:]]
     assert "Speculation helps" in lab.check("--", *words)[1]
     calls = [line.split() for line in (lab.folder / "docker.log").read_text().splitlines()]
-    started = {call[2] for call in calls if call[0] == "run"}
+    started = {call[call.index("--name") + 1] for call in calls if call[0] == "run"}
     assert started == {call[2] for call in calls if call[0] == "rm"}
     assert "mine" not in {word for call in calls for word in call}
 

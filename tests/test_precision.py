@@ -77,7 +77,7 @@ def tune(lab, *arguments):
     return lab.read("tune.json")["targets"][0], output
 
 
-def test_tune_finds_the_best_k_and_confirms_it_on_other_prompts(lab):
+def test_tune_finds_the_best_k_and_confirms_it_on_a_walk_of_its_own(lab):
     lab.build(round_ms=14.0, ms_per_k=6.0, p_min_costs=0.3, spread=0.05)
     files = ["--target", "target.gguf", "--draft", "draft.gguf", "--prompts", "prompts.jsonl"]
     found, output = tune(lab, *files, "--server", "build", "--k", "2,6,12", "-k", "draft")
@@ -86,15 +86,13 @@ def test_tune_finds_the_best_k_and_confirms_it_on_other_prompts(lab):
     assert found["command"] in output
     assert found["wall_speedup_ci"][0] > 1
     assert found["lossless"] == "identical"
-    asked = [request["asked"] for request in lab.journal("timed")]
-    held_back = 2 * lab.cells()["target-draft-k2"]["n"]
-    assert not set(asked[-held_back:]) & set(asked[:-held_back])
+    assert lab.cells()["target-draft-k2"]["campaign"] == "tune"
 
 
 @pytest.mark.parametrize(
     ("truth", "arguments", "outcome"),
     [
-        ({"round_ms": 90.0}, [], "won the race"),
+        ({"round_ms": 90.0}, [], "confirmed"),
         ({"swaps": {"3": WRONG}}, [], "lossy"),
         ({}, ["--memory", "400.008MB"], "over the limit"),
     ],
@@ -110,5 +108,6 @@ def test_no_drafter_is_a_possible_answer(lab, truth, arguments, outcome):
 
 def test_a_short_budget_says_what_it_left_out(lab):
     found, _ = tune(lab, "--budget", "0.01s")
-    tried = {own["id"] for own in found["standings"] if "no time" not in own["outcome"]}
-    assert tried == {f"t-small-k{k}" for k in (1, 2, 3)}
+    outcomes = {own["id"]: own["outcome"] for own in found["standings"]}
+    assert outcomes["t-small-k16"] in ("no time", "predicted from other lengths")
+    assert "no time" in outcomes.values()

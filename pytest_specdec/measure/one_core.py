@@ -25,6 +25,7 @@ _BYTES_PER_S = 15e9  # that one thread gets through, roughly
 _PREFILL_COST = 0.4  # of a prompt's token, in generated ones
 _WARM_UP_TOKENS = 10
 _CHARS_PER_TOKEN = 4
+_DYING_S = 0.5
 _HEAD_START_S = (0.04, 0.09)  # in which one thread reads more than a CPU caches
 _MOST_ASLEEP = 0.7  # of a request's time; with more, the work is done elsewhere
 
@@ -58,7 +59,13 @@ def replies_at_once(
     """A CPU clock doesn't show where the prefill ends, so that is a request of its own."""
     prefills = at_once(_timed, servers, [replace(request, max_tokens=1) for request in requests])
     from_cache = [replace(request, cached=True) for request in requests]
-    decodes = at_once(_timed, servers, from_cache, _delays(len(servers)))
+    try:
+        decodes = at_once(_timed, servers, from_cache, _delays(len(servers)))
+    except TroubleError as trouble:
+        # Some builds abort as they roll a hybrid model back by a token, which no client asks.
+        if checks_fit and trouble.server.why_gone(_DYING_S):
+            raise UnfitError("a server can't take a prompt that it has just read") from trouble
+        raise
     if checks_fit and not all(timed.is_on_our_cpu for timed in decodes):
         raise UnfitError("the servers' CPU time doesn't account for the time that they take")
     return list(map(_joined, prefills, decodes))

@@ -38,5 +38,9 @@ def media_of(properties: Mapping[str, Any]) -> list[str]:
 
 def shares_context(given: Arguments, slots: int | None) -> bool:
     """A server that chooses the number of slots itself also gives them one cache."""
-    is_asked = given.has("--kv-unified", "-kvu") or (given.number("-np", "--parallel") or -1) < 0
-    return (slots or 1) > 1 and is_asked and not given.has("--no-kv-unified", "-no-kvu")
+    if (slots or 1) < 2:
+        return False
+    if (given.number("-np", "--parallel") or -1) < 0:
+        return True
+    switches = given.named("--kv-unified", "--no-kv-unified")  # one option, of which the last wins
+    return bool(switches) and switches[-1].flag in ("--kv-unified", "-kvu")
