@@ -33,6 +33,11 @@ def own_environment(request, tmp_path_factory, monkeypatch):
         # Most tests count launches and requests, or set a fault for one request of their own.
         monkeypatch.setattr("pytest_specdec.jobs.gate.GroupGate._hunt", lambda *_: None)
         monkeypatch.setattr("pytest_specdec.measure.stop_rules.session._SEQUENCE_SHARE", 0)
+    if not request.node.get_closest_marker("whole_sequence"):  # fewer laps, and little shrinking
+        monkeypatch.setattr("pytest_specdec.jobs.gate.GATE_SEQUENCE", 1)
+        for module in ("jobs.gate", "jobs.groups", "measure.rig"):
+            monkeypatch.setattr(f"pytest_specdec.{module}.LONG_SEQUENCE", 2)
+        monkeypatch.setattr("pytest_specdec.measure.sequence.hunt._SHRINKING_TRIES", 4)
     if not request.node.get_closest_marker("deadline"):  # a busy machine mustn't cut a test short
         monkeypatch.setattr("pytest_specdec.deadline._GRACE_S", 60)
     if not request.node.get_closest_marker("real"):

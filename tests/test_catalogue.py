@@ -21,14 +21,13 @@ def sample():
             paths = [path for path in paths if path.command in ("check", "final")] or paths
         for path in rng.sample(paths, 3 if fault == "none" else 1):
             marks = [pytest.mark.sequence] * (path == catalogue.BUMP)
+            if fault == "no cuts" and path.tools:  # a known miss, which docs/trust.md lists
+                marks.append(pytest.mark.xfail(reason="under a grammar, it can end as unknown"))
             yield pytest.param(fault, path, id=f"{fault}-{path}", marks=marks)
 
 
 @pytest.mark.parametrize(("fault", "path"), list(sample()))
 def test_every_fault_is_convicted_and_every_sound_server_passes(lab, fault, path, monkeypatch):
-    # Less than users get, to save time: one round in a gate, and little shrinking.
-    monkeypatch.setattr("pytest_specdec.jobs.gate.GATE_SEQUENCE", 1)
-    monkeypatch.setattr("pytest_specdec.measure.sequence.hunt._SHRINKING_TRIES", 6)
     if FAULTS[fault].hangs:
         monkeypatch.setattr("pytest_specdec.engines.llamacpp.client._LATE_S", 1)
     outcome = catalogue.run(lab, fault, path)

@@ -8,11 +8,6 @@ pytestmark = pytest.mark.sequence
 WORDS = ["--health", "--", *DRAFTING, "-c", "512"]
 
 
-@pytest.fixture
-def little_shrinking(monkeypatch):
-    monkeypatch.setattr("pytest_specdec.measure.sequence.hunt._SHRINKING_TRIES", 4)
-
-
 def depth_covered(cell):
     return cell["health"]["evidence"][0]["smallest"]
 
@@ -38,6 +33,7 @@ def test_a_server_is_not_called_sound_without_its_probes(lab):
     assert "Sound" not in output
 
 
+@pytest.mark.whole_sequence
 def test_a_fault_that_takes_two_stresses_is_cut_down_to_those_two(lab):
     lab.build(spoiled_by=["grammar", "stop"])
     status, output = lab.check(*WORDS)
@@ -59,12 +55,12 @@ def test_a_fault_that_the_baseline_shares_is_not_blamed_on_speculation(lab):
     ("truth", "kind"),
     [({"collapses": True}, "acceptance-collapse"), ({"leaks_mib": 2}, "memory-growth")],
 )
-def test_a_fault_of_state_is_named(lab, truth, kind, little_shrinking):
+def test_a_fault_of_state_is_named(lab, truth, kind):
     lab.build(agreement=0.9, spread=0, **truth)
     assert (lab.check(*WORDS)[0], lab.kinds()) == (1, [kind])
 
 
-def test_the_gate_reports_a_finding_that_only_the_new_build_has(lab, little_shrinking):
+def test_the_gate_reports_a_finding_that_only_the_new_build_has(lab):
     lab.suite(DRAFTER, "[gate]\nhealth = true\nlaunches = 2", decoding="max_tokens = 32\nctx = 512")
     cell = lab.gate("build", server=lab.build("leaky", leaks_mib=1))[CELL]
     assert (cell["verdict"], [f["kind"] for f in cell["findings"]]) == (

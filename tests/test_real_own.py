@@ -143,7 +143,7 @@ def test_health_finds_that_a_hybrid_model_loses_its_cache_after_a_stop_word(tiny
     status, output = tiny.check("--health", "--", program, *MTP, "-c", "1024", "-np", "2")
     assert status == 0, output
     assert set(tiny.kinds()) - {"unprobed"} == {"logprobs", "cache-lost"}, output
-    assert "only after a turn that ended on a stop word" in output
+    assert "For the turn after a stop word" in output
 
 
 @needs_recent

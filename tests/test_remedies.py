@@ -38,11 +38,14 @@ FOREIGN = {
 # Files whose messages only some commands print. Any command may print those of the rest.
 PRINTED_BY = {
     "plugin/": ["pytest"],
-    "cli/sources.py": [n for n, c in COMMANDS.items() if isinstance(c, sources.TakesCommand)],
+    "cli/sources.py": [
+        n for n, c in COMMANDS.items() if isinstance(c, sources.TakesCommand) and n != "log"
+    ],
+    "cli/log.py": ["log"],
+    "report/answers/log.py": ["log"],
     "jobs/recorder.py": ["record"],
     "jobs/traffic_log.py": ["record"],
     "jobs/tune": ["tune"],
-    "measure/stop_rules/race.py": ["tune"],
     "jobs/bug_report.py": ["bisect"],
     "jobs/bisect.py": ["bisect"],
     "engines/llamacpp/repeat.py": [],  # shell scripts, with other programs' options

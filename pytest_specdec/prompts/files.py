@@ -107,8 +107,8 @@ def _rows(path: Path) -> _Rows:
     form = form_of(path)
     if form in ("text", "json") and _is_server_log(path):
         raise PromptError(
-            f"{path} is a server's log, which holds no prompts. Read it with `specdec log`, "
-            "or get prompts with `specdec record`."
+            f"{path} is a server's log, which holds no prompts. Read it with `specdec log FILE`, "
+            "or get prompts with `specdec record --upstream URL --out FILE`."
         )
     with _open(path) as file:
         if form == "parquet":

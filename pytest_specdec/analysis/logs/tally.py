@@ -121,7 +121,7 @@ class Tally:
                 f"{again.requests:,} of {self.whole.requests:,} requests read most of a long "
                 f"context again ({again.read:,} tokens, {again.prefill_ms / self.whole.ms:.0%} of "
                 "the time). Either your client changed the history, or the server lost its cache. "
-                "To tell which, record a session with `specdec record` and `check` it.",
+                "To tell which, record a session with the `record` command, and `check` it.",
             )
 
 

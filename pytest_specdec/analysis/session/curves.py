@@ -22,7 +22,7 @@ class Curve:
         self._depths = np.bincount(band, depth * per) / totals
         self._values = np.bincount(band, amount) / totals
         self._slope = 0.0
-        if rises and self._depths[-1] > 1.5 * self._depths[0]:
+        if rises and self._depths[-1] > 1.5 * abs(self._depths[0]):
             self._slope = max(0.0, float(np.polyfit(depth, amount / per, 1, w=np.sqrt(per))[0]))
 
     def at(self, depth: Floats) -> Floats:

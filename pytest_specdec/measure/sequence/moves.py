@@ -153,7 +153,7 @@ class Moves:
 
     def _stop_word(self) -> None:
         ids = [*self._text(*_ADDED), *self._phrases[1]]
-        request = self._request(ids, cached=True)
+        request = replace(self._request(ids, cached=True), max_tokens=_USUAL_REPLY)
         if not (reply := self._ask("a turn without a stop word", request, "stopped")):
             return
         request = replace(request, stop=_stop_words(reply))
@@ -339,7 +339,7 @@ def _stop_words(reply: Record) -> tuple[str, ...]:
     """One that would end this reply inside an accepted draft, or else in its middle."""
     position = 1
     for accepted in reply.accepted:
-        if accepted and _ADDED[0] <= position < len(reply.token_ends):
+        if accepted and _SHORTEST_REPLY <= position < len(reply.token_ends):
             return (reply.text[: reply.token_ends[position]],)
         position += accepted + 1
     half = reply.text[: len(reply.text) // 2]

@@ -105,5 +105,5 @@ def sizes_sentence(cell: CellResult) -> str | None:
         and cell.n < len(cell.entry.traffic)
         and not cell.entry.traffic[0].is_ours
     ):
-        gaps.append("A session from `specdec record` has its own counts, and needs less time.")
+        gaps.append("A recorded session has its own counts, and needs less time.")
     return " ".join([*parts, *gaps])
