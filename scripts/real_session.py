@@ -1,8 +1,8 @@
 """A real recorded session against its whole replay: python -m scripts.real_session CASE [RUNS]
 
-CASE is `ngram`, `draft`, `mtp`, `deep` or `tune`. The session is recorded through `specdec record`,
-with the server's own replies as its history. The truth is added up here, from a whole replay on the
-shared core, at the recorded lengths and the recorded new tokens.
+CASE is `ngram`, `draft`, `mtp`, `deep`, `deep-mtp` or `tune`. The session is recorded through
+`specdec record`, with the server's own replies as its history. The truth is added up here, from a
+whole replay on the shared core, at the recorded lengths and the recorded new tokens.
 """
 
 import json
@@ -48,6 +48,7 @@ def case(name):
         "draft": (draft, 10, 160),
         "mtp": (mtp, 12, 600),
         "deep": (ngram, 24, 300),
+        "deep-mtp": (mtp, 16, 600),
         "tune": ([*mtp, "--spec-draft-n-max", 8], 10, 400),
     }[name]
 
@@ -161,7 +162,7 @@ def main(name, runs=3):
             f"replayed: {truth:+.1%}, in {prefill_s:.0f} s of prefill, {decoding_s:.0f} of decoding"
         )
         budget = SHARE_OF_A_REPLAY * (prefill_s + decoding_s)
-        budget = prefill_s + decoding_s / 10 if name == "deep" else budget
+        budget = prefill_s + decoding_s / 10 if name.startswith("deep") else budget
         for _ in range(int(runs)):
             cell, took = run(lab, "check", command, budget, "--fresh")
             saved = estimate(cell.traffic_time_saved, cell.traffic_time_saved_ci, "+.1%")

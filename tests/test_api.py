@@ -13,6 +13,7 @@ from pytest_specdec.records import Hardware, RunKey
 from tests.support.lab import CELL, DRAFTER, NGRAM, ROOT, flat
 
 
+@pytest.mark.slow
 def test_run_gives_current_rows_only_each_beside_its_baseline(lab):
     lab.suite(DRAFTER + 'vary = { "-ctk" = "q8_0" }\n' + NGRAM, "[ksweep]\nk = 3")
     pytest_specdec.run(out="out")
@@ -73,6 +74,7 @@ def compare(lab):
     return {row["figure"]: row for row in rows if row["cell"] == CELL}, flat(output)
 
 
+@pytest.mark.slow
 def test_compare_gives_an_interval_only_for_what_is_fair(lab):
     lab.prompts(36)
     pytest_specdec.run(out="first")
@@ -101,6 +103,7 @@ def test_a_run_key_is_pinned_and_a_field_at_its_default_leaves_it_alone():
     assert RunKey(**named, hardware=machine, raw=True).digest != "3e67beb06f18c3dc"
 
 
+@pytest.mark.slow
 def test_our_quick_holm_agrees_with_statsmodels():
     for p_values in np.random.default_rng(0).random((10, 6)) ** 4:
         assert holm(list(p_values), 0.05) == list(multipletests(p_values, method="holm")[0])

@@ -21,6 +21,7 @@ def sample():
             paths = [path for path in paths if path.command in ("check", "final")] or paths
         for path in rng.sample(paths, 3 if fault == "none" else 1):
             marks = [pytest.mark.sequence] * (path == catalogue.BUMP)
+            marks += [pytest.mark.slow] * (path.command in ("gate", "tune", "health"))
             if fault == "no cuts" and path.tools:  # a known miss, which docs/trust.md lists
                 marks.append(pytest.mark.xfail(reason="under a grammar, it can end as unknown"))
             yield pytest.param(fault, path, id=f"{fault}-{path}", marks=marks)

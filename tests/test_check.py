@@ -106,6 +106,7 @@ def test_context_that_speculation_costs_is_a_finding(lab):
     )
 
 
+@pytest.mark.slow
 def test_lossy_output_exits_1_and_a_loss_of_time_does_not(lab):
     lab.build(round_ms=200)
     status, output = lab.check("--", *DRAFTING)
@@ -224,6 +225,7 @@ def test_ctrl_c_prints_what_is_known(lab):
     assert not any(is_running(entry["pid"]) for entry in lab.journal("start"))
 
 
+@pytest.mark.slow
 def test_init_writes_a_suite_that_pytest_and_the_gate_run(lab):
     (lab.folder / "specdec.toml").unlink()
     assert (

@@ -72,6 +72,7 @@ def damaged(data, how, share):
     [lossy, failing, regressed, changed_since_stored, frozen("out"), frozen("gate")],
     ids=["lossy", "failing", "regressed", "stored", "format 1, lossy", "format 1, regressed"],
 )
+@pytest.mark.slow
 def test_no_damage_improves_a_verdict(lab, make):
     make(lab)
     before = bad_verdicts(lab.out)
@@ -145,6 +146,7 @@ def test_a_stored_baseline_guards_the_output_of_every_cell(lab):
     assert [(cell["verdict"], cell["cause"]) for cell in cells] == [("regressed", "output")] * 2
 
 
+@pytest.mark.slow
 def test_a_stored_baseline_without_replies_says_so(lab):
     lab.run()
     lab.specdec("baseline", lab.out, "saved")
@@ -156,6 +158,7 @@ def test_a_stored_baseline_without_replies_says_so(lab):
 
 
 @pytest.mark.parametrize("model", ["target.gguf", "draft.gguf"])
+@pytest.mark.slow
 def test_cells_of_a_replaced_model_leave_the_report(lab, model):
     lab.suite(DRAFTER + "k = [2, 3]\n" + NGRAM)
     lab.run()
@@ -166,6 +169,7 @@ def test_cells_of_a_replaced_model_leave_the_report(lab, model):
     assert old not in lab.read("model-hashes.json").values()
 
 
+@pytest.mark.slow
 def test_measuring_one_cell_afresh_leaves_the_others(lab):
     lab.suite(DRAFTER + NGRAM)
     before = lab.run()
@@ -175,6 +179,7 @@ def test_measuring_one_cell_afresh_leaves_the_others(lab):
     assert after["t-ngram-k3"]["run"] != before["t-ngram-k3"]["run"]
 
 
+@pytest.mark.slow
 def test_a_test_that_crashes_its_worker_fails_the_run(lab):
     (lab.folder / "bench_cases" / "test_mine.py").write_text(
         "import os, pytest\n@pytest.mark.final\n"

@@ -44,6 +44,7 @@ def test_a_hang_costs_one_request(lab, monkeypatch):
     assert len(lab.journal("start")) == 3
 
 
+@pytest.mark.slow
 def test_a_hang_on_waking_is_a_finding(lab, monkeypatch):
     monkeypatch.setattr("pytest_specdec.engines.llamacpp.client._LATE_S", 1)
     lab.build(module="faulty", fault="hangs on waking", clock=0.05)

@@ -46,6 +46,7 @@ def test_workers_on_one_device_take_turns_and_a_plain_run_reuses_their_records(l
     assert len(timed) == 48
 
 
+@pytest.mark.slow
 def test_each_worker_gets_a_gpu_and_keeps_its_group_there(lab, two_groups):
     lab.build(devices=[f"CUDA{i}: Card {i} (16000 MiB, 15000 MiB free)" for i in range(2)])
     two_groups()
@@ -61,6 +62,7 @@ def test_each_worker_gets_a_gpu_and_keeps_its_group_there(lab, two_groups):
 @pytest.mark.skipif(
     sys.platform != "linux" or psutil.cpu_count(logical=False) < 2, reason="needs two cores to pin"
 )
+@pytest.mark.slow
 def test_each_worker_gets_cores_of_its_own(lab, two_groups):
     two_groups("[measure]\nthreads = 1")
     assert lab.pytest("-n2")[0] == 0
@@ -68,6 +70,7 @@ def test_each_worker_gets_cores_of_its_own(lab, two_groups):
     assert not first & second
 
 
+@pytest.mark.slow
 def test_a_lost_remote_workers_group_resumes(lab, two_groups, tmp_path_factory):
     two_groups("[measure]\nthreads = 999")
     alone = counts(lab.run(out=lab.out))

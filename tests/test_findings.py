@@ -126,6 +126,7 @@ def test_a_crash_of_our_own_has_its_own_exit_status(lab, monkeypatch):
     assert "Traceback" in lab.specdec("gate", "-v", "--against", "build")[1]
 
 
+@pytest.mark.slow
 def test_a_step_summary_that_cant_be_written_is_a_warning(lab, monkeypatch):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(lab.folder / "no" / "such"))
     status, output = lab.specdec("gate", "--against", "build")
@@ -196,6 +197,7 @@ def test_a_failed_cell_brings_no_benchmark_warning(lab):
     assert "BenchmarkWarning" not in output
 
 
+@pytest.mark.slow
 def test_suites_that_share_a_history_keep_their_own(lab):
     builds = [lab.build(f"b{step}", round_ms=30 * 1.03**step) for step in range(3)]
     for step, name in ((1, "one"), (2, "other")):

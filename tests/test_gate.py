@@ -39,6 +39,7 @@ def outcome(cell):
         ({"no_drafts": True}, ("unchanged", None), ("regressed", "broken")),
     ],
 )
+@pytest.mark.slow
 def test_verdicts_and_causes(lab, new, solo, cell):
     lab.build(**new)
     cells = lab.gate(lab.build("old"))
@@ -59,6 +60,7 @@ def test_a_changed_baseline_output_is_judged_by_margins(lab, swap, output, verdi
     assert "Against the old build's output" in " ".join(lab.printed.split())
 
 
+@pytest.mark.slow
 def test_it_measures_anew_with_each_sides_own_arguments(lab):
     lab.suite(tables='[gate]\nold_args = "-fa off"\nnew_args = "-fa on"')
     for _ in range(2):
@@ -72,6 +74,7 @@ def test_it_measures_anew_with_each_sides_own_arguments(lab):
     ]
 
 
+@pytest.mark.slow
 def test_noise_takes_every_launch_and_ends_inconclusive(lab):
     lab.build(noise_sd=0.25, launch_sd=0.1)
     lab.suite(
@@ -91,6 +94,7 @@ def test_a_spent_budget_stops_after_one_prompt(lab):
     assert (cell["verdict"], cell["prompts"]) == ("inconclusive", 1)
 
 
+@pytest.mark.slow
 def test_a_cell_that_one_build_lacks_is_never_a_pass(lab):
     lab.suite(NGRAM)
     without = lab.build("old", kinds="none,draft-simple")
@@ -98,6 +102,7 @@ def test_a_cell_that_one_build_lacks_is_never_a_pass(lab):
     assert outcome(lab.gate("build", server=without)["t-ngram-k3"]) == ("regressed", "broken")
 
 
+@pytest.mark.slow
 def test_a_changed_default_is_listed_and_felt(lab):
     lab.build(default_p=0.75, p_min_costs=0.3)
     lab.suite(DRAFTER + 'p_min = [0, "server"]')
@@ -118,6 +123,7 @@ def stored(lab):
     return "saved"
 
 
+@pytest.mark.slow
 def test_against_a_stored_folder_speedups_are_gated_and_tok_per_s_is_not(lab, stored):
     lab.build(round_ms=60.0, token_ms=40.0)
     for against in (stored, lab.out):
@@ -126,6 +132,7 @@ def test_against_a_stored_folder_speedups_are_gated_and_tok_per_s_is_not(lab, st
     assert outcome(lab.gate(stored)[CELL]) == ("regressed", "round-cost")
 
 
+@pytest.mark.slow
 def test_on_other_hardware_only_counts_are_gated(lab, stored):
     gpu = ["CUDA0: Card (16000 MiB, 15000 MiB free)"]
     lab.build(devices=gpu, round_ms=60.0)
@@ -136,6 +143,7 @@ def test_on_other_hardware_only_counts_are_gated(lab, stored):
     assert outcome(lab.gate(stored)[CELL]) == ("regressed", "acceptance")
 
 
+@pytest.mark.slow
 def test_what_the_stored_baseline_cant_speak_for_is_inconclusive(lab, stored):
     write_gguf(lab.folder / "draft.gguf", block_count=5)
     assert "other models" in lab.gate(stored)[CELL]["notes"][0]
@@ -145,6 +153,7 @@ def test_what_the_stored_baseline_cant_speak_for_is_inconclusive(lab, stored):
     assert [cells[name]["verdict"] for name in (CELL, "t-ngram-k3")] == ["inconclusive"] * 2
 
 
+@pytest.mark.slow
 def test_a_stored_baseline_is_held_against_the_cells_that_ran(lab):
     write_gguf(lab.folder / "second.gguf", block_count=5)
     second = '\n[[target]]\nname = "u"\nmodel = "second.gguf"\n'
@@ -158,6 +167,7 @@ def test_a_stored_baseline_is_held_against_the_cells_that_ran(lab):
     assert "It has none of the cells that ran." in " ".join(output.split())
 
 
+@pytest.mark.slow
 def test_ci_gets_the_alert_in_every_form(lab, monkeypatch):
     monkeypatch.setenv("GITHUB_ACTIONS", "true")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(lab.folder / "step.md"))
@@ -186,6 +196,7 @@ def test_ci_gets_the_alert_in_every_form(lab, monkeypatch):
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_small_losses_add_up_to_a_drift_alert(lab):
     builds = [lab.build(f"b{step}", round_ms=30 * 1.03**step) for step in range(4)]
     for step in (1, 2, 3):
@@ -213,6 +224,7 @@ def test_repeated_runs_against_one_build_dont_add_up():
     assert drifts(history, 0.05) == []
 
 
+@pytest.mark.slow
 def test_exit_statuses_of_the_command(lab):
     lab.suite(tables=SHORT)
     broken = lab.folder / "broken"
@@ -241,6 +253,7 @@ def test_exit_statuses_of_the_command(lab):
         ({"wont_start_with": "draft.gguf"}, "broken"),
     ],
 )
+@pytest.mark.slow
 def test_bisect_finds_the_first_bad_build_past_one_that_wont_start(lab, fault, cause):
     lab.suite(DRAFTER + NGRAM)
     truths = [{}, {"round_ms": 31.0}, fault, {"wont_start_with": "-m"}, fault, fault, fault]
@@ -256,6 +269,7 @@ def test_bisect_finds_the_first_bad_build_past_one_that_wont_start(lab, fault, c
         assert json.dumps([ord(c) + 3 for c in "<3>"], separators=(",", ":"))[1:-1] in report
 
 
+@pytest.mark.slow
 def test_bisect_needs_a_regression_between_the_ends(lab):
     status, output = lab.specdec("bisect", "build", lab.build("b1"), lab.build("b2"))
     assert status == 1

@@ -30,6 +30,7 @@ def verdicts(lab):
     return {cell["id"]: cell["verdict"] for cell in lab.read("gate.json")["cells"]}
 
 
+@pytest.mark.slow
 def test_a_command_runs_on_both_builds(lab):
     lab.build(round_ms=45.0)
     status, _ = gate(lab, "--", *DRAFTING)
@@ -37,6 +38,7 @@ def test_a_command_runs_on_both_builds(lab):
     assert verdicts(lab) == {"target-solo": "unchanged", "target-own": "regressed"}
 
 
+@pytest.mark.slow
 def test_every_model_of_a_preset_runs_and_one_that_does_not_speculate_can_pass(lab):
     (lab.folder / "presets.ini").write_text(PRESET)
     status, _ = gate(lab, "--preset", "presets.ini", "--server", "build", "--strict")

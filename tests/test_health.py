@@ -12,6 +12,7 @@ def depth_covered(cell):
     return cell["health"]["evidence"][0]["smallest"]
 
 
+@pytest.mark.slow
 def test_a_sound_server_has_no_finding_as_deep_as_the_suites_context(lab):
     lab.suite(decoding="ctx = 2048")
     assert lab.pytest("-m", "health")[0] == 0
@@ -34,6 +35,7 @@ def test_a_server_is_not_called_sound_without_its_probes(lab):
 
 
 @pytest.mark.whole_sequence
+@pytest.mark.slow
 def test_a_fault_that_takes_two_stresses_is_cut_down_to_those_two(lab):
     lab.build(spoiled_by=["grammar", "stop"])
     status, output = lab.check(*WORDS)
@@ -55,11 +57,13 @@ def test_a_fault_that_the_baseline_shares_is_not_blamed_on_speculation(lab):
     ("truth", "kind"),
     [({"collapses": True}, "acceptance-collapse"), ({"leaks_mib": 2}, "memory-growth")],
 )
+@pytest.mark.slow
 def test_a_fault_of_state_is_named(lab, truth, kind):
     lab.build(agreement=0.9, spread=0, **truth)
     assert (lab.check(*WORDS)[0], lab.kinds()) == (1, [kind])
 
 
+@pytest.mark.slow
 def test_the_gate_reports_a_finding_that_only_the_new_build_has(lab):
     lab.suite(DRAFTER, "[gate]\nhealth = true\nlaunches = 2", decoding="max_tokens = 32\nctx = 512")
     cell = lab.gate("build", server=lab.build("leaky", leaks_mib=1))[CELL]

@@ -308,6 +308,7 @@ def test_a_llama_swap_file_is_parsed_once_for_all_its_models(lab, monkeypatch, c
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_a_real_log_has_the_servers_own_counts_and_its_command_is_probed(tiny, server):
     command = [str(find_build(server, tiny.folder).binary), "-m", "tiny.gguf", "-c", "2048"]
     command += ["-t", "1", "-md", "tiny-draft.gguf", "--spec-type", "draft-simple"]

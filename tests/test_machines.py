@@ -44,6 +44,7 @@ def uses_the_code_page(call):
     return name.endswith((".read_text", ".write_text")) or (is_process and "text" in named)
 
 
+@pytest.mark.slow
 def test_no_text_is_read_or_written_in_the_systems_code_page(source):
     calls = [(name, node) for name, node in source if isinstance(node, ast.Call)]
     assert [f"{name}:{call.lineno}" for name, call in calls if uses_the_code_page(call)] == []
@@ -61,6 +62,7 @@ def test_only_the_code_for_processes_uses_what_windows_lacks(source):
     assert missing == []
 
 
+@pytest.mark.slow
 def test_a_check_answers_through_a_code_page_and_names_no_home(lab):
     lab.prompts(4, {"prompt": "Qu'est-ce que α ? 你好"})
     lab.out = lab.folder / "α"

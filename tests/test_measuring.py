@@ -142,6 +142,7 @@ def test_failed_probing_is_unknown_and_is_tried_again(lab):
     assert len(lab.journal("timed")) == 24
 
 
+@pytest.mark.slow
 def test_a_model_that_drafts_nothing_fails_and_an_ngram_drafter_may(lab):
     lab.build(no_drafts=True)
     lab.prompts(120)

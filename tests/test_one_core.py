@@ -52,6 +52,7 @@ def test_either_build_may_lead_and_they_never_start_in_step():
     assert min(gaps) < 0 < max(gaps)
 
 
+@pytest.mark.slow
 def test_slower_rounds_are_seen_with_one_thread_each(lab, core):
     cells = core(fault="slower rounds")
     assert cells[CELL]["timing"] == "core"
@@ -60,12 +61,14 @@ def test_slower_rounds_are_seen_with_one_thread_each(lab, core):
     assert "The two builds shared one core" in flat(lab.printed)
 
 
+@pytest.mark.slow
 def test_a_loss_that_needs_several_threads_is_named(core):
     cells = core(threads=2, threads_cost=1.5)
     assert cells[CELL]["cause"] == "threads"
     assert cells[CELL]["threads_change"] == pytest.approx(1 / 1.5 - 1)
 
 
+@pytest.mark.slow
 def test_with_no_idle_cpus_only_one_thread_is_timed(lab, core, monkeypatch):
     monkeypatch.setattr("pytest_specdec.machine.device.Device.has_idle_cpus", lambda _: False)
     cell = core(threads=2)[CELL]

@@ -240,12 +240,14 @@ def test_two_prompts_in_common_with_a_stored_baseline_ship_nothing(lab, stored):
     assert suite_gate(lab, stored) == 5
 
 
+@pytest.mark.slow
 def test_speculation_that_is_lossy_on_both_builds_is_held(lab):
     lab.build(swaps={"5": WRONG})
     assert suite_gate(lab, "build") == 1
     assert "as it did on the old build" in first_line(lab)
 
 
+@pytest.mark.slow
 def test_a_crash_of_the_old_build_is_told_and_holds_nothing(lab):
     lab.build("old")
     fault = {"cell": {"on": "<2>", "do": "crash", "once": True, "chat": True}}

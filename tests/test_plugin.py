@@ -13,6 +13,7 @@ from tests.support.lab import CELL, DRAFTER, NGRAM, ROOT, forked
 from tests.support.standin import WRONG
 
 
+@pytest.mark.slow
 def test_the_main_job(lab):
     lab.suite(DRAFTER + NGRAM)
     status, output = lab.pytest(
@@ -52,6 +53,7 @@ def test_only_what_is_selected_is_touched(lab):
     assert list(lab.cells()) == ["t-solo", "t-ngram-k3"]
 
 
+@pytest.mark.slow
 def test_thresholds_pass_fail_or_stay_inconclusive(lab):
     measured = lab.run()[CELL]["speedup"]
     limits = {
@@ -138,6 +140,7 @@ def test_another_project_doesnt_notice_the_plugin(tmp_path):
     assert "specdec" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_one_pair_of_the_paper_suite_gives_back_the_published_figures(lab):
     """A check of the pipeline on the stand-in. scripts/paper_pipeline.py runs all of it."""
     options = paper_standin.set_up(lab.folder / "paper", only="qwen-Q8_0", limit=240)
@@ -182,6 +185,7 @@ def test_a_test_of_two_campaigns_gets_the_cells_of_both(lab):
 @pytest.mark.parametrize(
     ("folder", "arguments"), [(".", ["-n2"]), (".", ["-p", "no:benchmark"]), ("bench_cases", [])]
 )
+@pytest.mark.slow
 def test_other_ways_to_run_it(lab, monkeypatch, folder, arguments):
     monkeypatch.chdir(folder)
     status, output = forked(pytest.main, arguments)
@@ -190,6 +194,7 @@ def test_other_ways_to_run_it(lab, monkeypatch, folder, arguments):
     assert (lab.folder / "reports" / "lab" / "summary.json").exists()
 
 
+@pytest.mark.slow
 def test_logging_shows_launches_and_requests(lab):
     for flag in ("-v", "--log-cli-level=INFO"):
         output = lab.pytest(flag, "--specdec-fresh")[1]

@@ -8,6 +8,7 @@ from tests.support.standin import WRONG
 LONG = "max_tokens = 128"
 
 
+@pytest.mark.slow
 def test_a_cell_stops_early_and_a_tighter_run_goes_on(lab):
     lab.prompts(300)
     lab.suite(decoding=LONG)
@@ -33,6 +34,7 @@ def sweep(lab, drafter=DRAFTER, **truth):
     return lab.run("ksweep", precision=0.03)
 
 
+@pytest.mark.slow
 def test_smaller_k_is_predicted_from_the_largest(lab):
     predicted = sweep(lab)
     assert [cell["predicted"] for cell in predicted.values()] == [False, True, True, False]
@@ -57,6 +59,7 @@ def test_smaller_k_is_predicted_from_the_largest(lab):
     ],
     ids=["n-gram", "p-min", "block", "its probes disagree"],
 )
+@pytest.mark.slow
 def test_a_drafter_for_which_replay_doesnt_hold_is_measured(lab, drafter, truth):
     cells = sweep(lab, drafter, **truth).values()
     assert all(not cell["predicted"] and cell["n"] >= 36 for cell in cells)
@@ -77,6 +80,7 @@ def tune(lab, *arguments):
     return lab.read("tune.json")["targets"][0], output
 
 
+@pytest.mark.slow
 def test_tune_finds_the_best_k_and_confirms_it_on_a_walk_of_its_own(lab):
     lab.build(round_ms=14.0, ms_per_k=6.0, p_min_costs=0.3, spread=0.05)
     files = ["--target", "target.gguf", "--draft", "draft.gguf", "--prompts", "prompts.jsonl"]
@@ -97,6 +101,7 @@ def test_tune_finds_the_best_k_and_confirms_it_on_a_walk_of_its_own(lab):
         ({}, ["--memory", "400.008MB"], "over the limit"),
     ],
 )
+@pytest.mark.slow
 def test_no_drafter_is_a_possible_answer(lab, truth, arguments, outcome):
     lab.build(**truth)
     found, output = tune(lab, "--k", "2,3", "--p-min", "0", *arguments)

@@ -44,11 +44,13 @@ def assert_answered(lab, *arguments):
 
 
 @pytest.mark.parametrize("source", ["--preset presets.ini", "--llama-swap llama-swap.yaml"])
+@pytest.mark.slow
 def test_a_file_goes_from_nothing_to_an_answer(tiny, program, source):
     flag, name = source.split()
     assert_answered(tiny, flag, SAMPLES / name, "--model", "coder")
 
 
+@pytest.mark.slow
 def test_a_second_spec_type_in_a_preset_is_caught(tiny, program):
     status, output = tiny.check(*QUICK, "--preset", SAMPLES / "presets.ini", "--model", "two-types")
     assert status == 1
@@ -138,6 +140,7 @@ def test_the_command_that_tune_gives_back_speculates_as_it_says(tiny, program):
     assert max(reply.drafted) == k
 
 
+@pytest.mark.slow
 def test_health_finds_that_a_hybrid_model_loses_its_cache_after_a_stop_word(tiny):
     program = find_build(NEWEST, tiny.folder).binary
     status, output = tiny.check("--health", "--", program, *MTP, "-c", "1024", "-np", "2")

@@ -29,6 +29,7 @@ def tokens_read(usage):
     return usage.get("prompt_tokens") or usage["input_tokens"] + cached
 
 
+@pytest.mark.slow
 def test_each_route_is_recorded_and_replayed(tiny, server):
     program = find_build(server, tiny.folder).binary
     with (

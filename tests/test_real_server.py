@@ -180,6 +180,7 @@ def test_the_gate_times_a_real_build_against_itself_on_one_core(real, server):
     assert {cell["tokens_per_round_change"] for cell in cells} == {0}
 
 
+@pytest.mark.slow
 def test_bisect_finds_the_build_that_drops_a_drafter(real):
     lab = real(NGRAM, "[gate]\nlaunches = 2\nprompts_per_launch = 1", "", TEXTS[:1], TINY["target"])
     assert (
@@ -202,6 +203,7 @@ def test_sampling_and_a_second_turn(real, server):
     assert cell["lossless"] in ("identical", "near-tie")
 
 
+@pytest.mark.slow
 def test_replay_predicts_a_real_run(real, server):
     texts = [f"Day {day} of the trip began with" for day in range(10)]
     lab = real(tables="[ksweep]\nk = [2, 5]", texts=[f"{t} {t.split()[1]}" for t in texts], **TINY)

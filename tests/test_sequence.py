@@ -75,6 +75,7 @@ def test_a_smaller_context_is_no_fault_of_the_output(lab):
 
 
 @pytest.mark.sequence
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_requests_and_a_finding_names_it(lab, monkeypatch):
     monkeypatch.setattr("pytest_specdec.measure.sequence.hunt._SHRINKING_TRIES", 0)
     lab.build(module="faulty", fault="an error at the end of the context")

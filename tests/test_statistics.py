@@ -72,6 +72,7 @@ def test_a_shared_core_passes_no_loss_beyond_its_margins(fault):
 
 
 @pytest.mark.parametrize(("precision", "saving", "repeats"), [(0.02, 7, 6), (0.05, 15, 16)])
+@pytest.mark.slow
 def test_stopping_early_is_cheap_and_honest(precision, saving, repeats):
     rng = np.random.default_rng(5)
     trials = [paper_trial(rng, precision, prompt_sd=0.02) for _ in range(repeats)]

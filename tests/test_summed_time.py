@@ -110,6 +110,7 @@ def test_the_gates_reports_show_evidence_and_name_the_builds_difference(lab):
         assert "Only the new build uses AVX, AVX2," in text
 
 
+@pytest.mark.slow
 def test_a_cell_that_is_lossy_on_both_builds_says_so(lab):
     lab.suite(tables=QUICK)
     lab.build(swaps={"5": WRONG})

@@ -79,6 +79,7 @@ def test_anything_but_two_commands_is_refused(lab, words):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_a_real_server_that_drafts_can_judge_another_cache_type(tiny, server):
     tiny.prompts(4)
     program = find_build(server, tiny.folder).binary

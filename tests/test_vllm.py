@@ -159,6 +159,7 @@ def test_a_running_baseline_that_drafts_is_refused(few):
         assert "the baseline drafts" in few.check("--url", baseline, "--baseline-url", url)[1]
 
 
+@pytest.mark.slow
 def test_tune_finds_a_drafter_and_its_k_by_users(few):
     install(few, samplers=GREEDY, ridge=4, rounding=0)
     words = ["--users", 4, "--k", 3, "-k", "ngram", "--max-tokens", 32, "--", *PLAIN]

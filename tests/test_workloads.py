@@ -16,6 +16,7 @@ def workload(lab, experiment, settings=""):
     return lab.run("workload")
 
 
+@pytest.mark.slow
 def test_synthetic_prompts_match_their_real_ones_in_length(lab):
     cell = workload(lab, "synthetic", "seeds = 2")[f"{CELL}-synthetic"]
     assert (cell["n"], len(lab.journal("timed"))) == (12, 2 * 12 * 5)
@@ -49,6 +50,7 @@ def verdict_of(rng, bias):
     return synthetic_gaps([(record, record) for record in records])[0].verdict
 
 
+@pytest.mark.slow
 def test_the_synthetic_verdict_follows_the_truth():
     rng = np.random.default_rng(6)
     assert (verdict_of(rng, 8), verdict_of(rng, -8)) == ("overestimates", "underestimates")
@@ -56,6 +58,7 @@ def test_the_synthetic_verdict_follows_the_truth():
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_concurrent_users_really_overlap_and_the_model_stands_beside_them(lab):
     lab.faults(sleep=0.05)
     settings = (
