@@ -208,6 +208,7 @@ def test_two_urls_give_the_whole_answer_and_one_says_what_needs_the_second(lab):
         assert all(is_running(entry["pid"]) for entry in lab.journal("start"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_prints_what_is_known(lab):
     lab.faults(sleep=0.05)
     lab.prompts(400)

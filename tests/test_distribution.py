@@ -34,6 +34,7 @@ def counts(cells):
     return {name: [cell[key] for key in COUNTS] for name, cell in cells.items()}
 
 
+@pytest.mark.slow
 def test_workers_on_one_device_take_turns_and_a_plain_run_reuses_their_records(lab, two_groups):
     two_groups("[measure]\nthreads = 999")
     status, output = lab.pytest("-n2", "--specdec-fresh")

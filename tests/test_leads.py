@@ -35,6 +35,7 @@ def test_a_threshold_well_above_the_noise_is_convicted(threshold, rounding):
 
 @pytest.mark.parametrize("servers", ["together", "swap"])
 @pytest.mark.parametrize("fault", ["none", "accepts within 0.2 nats", "accepts within 0.5 nats"])
+@pytest.mark.slow
 def test_small_margins_pass_only_if_the_server_drops_a_draft_that_is_behind(lab, fault, servers):
     lab.build(module="faulty", journal=False, fault=fault)
     lab.check("--servers", servers, "--", *DRAFTING)

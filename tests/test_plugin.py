@@ -108,6 +108,7 @@ def test_sampled_replies_get_a_verdict(lab):
         (lambda lab: None, ["-m", "regression"], "needs --specdec-against"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_one_message_before_any_work(lab, spoil, arguments, message):
     spoil(lab)
     status, output = lab.pytest(*arguments)

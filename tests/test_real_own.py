@@ -126,6 +126,7 @@ def test_a_recorded_conversation_is_checked_at_a_temperature_with_tools_and_the_
     assert "ignores tools" not in output
 
 
+@pytest.mark.slow
 def test_the_command_that_tune_gives_back_speculates_as_it_says(tiny, program):
     words = [*PLAIN, "--spec-type", "draft-mtp", "--spec-draft-n-max", "16", "--temp", "0"]
     search = ["--k", "1,2", "--p-min", "0", "-k", "mtp-k", "--budget", "6s", "--max-tokens", 24]

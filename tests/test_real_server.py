@@ -90,6 +90,7 @@ def test_a_converted_model_tokenizes_and_speaks_as_the_original(tmp_path, repo, 
 
 
 @pytest.mark.parametrize("build", [NEWEST, "conda:8646", "conda:7126", *filter(None, [RECENT])])
+@pytest.mark.slow
 def test_one_suite_runs_on_every_build(real, build):
     find_build(build, ROOT)  # the installer's threads don't survive a fork
     eagle = DRAFTER.replace("small", "eagle") + 'kind = "eagle3"\n'
@@ -159,6 +160,7 @@ def test_a_wrong_token_is_lossy_by_the_real_margins(real, server):
     assert 0 < found["noise"] < 0.3
 
 
+@pytest.mark.slow
 def test_the_gate_sees_fewer_tokens_per_round_against_a_stored_baseline(real, server):
     texts = [f"Count: {start}, {start + 1}, {start + 2}," for start in range(6)]
     lab = real(
@@ -226,6 +228,7 @@ def test_tune(real, server):
     assert "llama-server -m" in found["command"]
 
 
+@pytest.mark.slow
 def test_every_workload_experiment_on_raw_prompts(real, server):
     tables = "[workload]\nseeds = 1\nsubset = 2\nconcurrency = 2\n"
     tables += "lengths = [128, '32k']\nlength_prompts = 2"
@@ -240,6 +243,7 @@ def test_every_workload_experiment_on_raw_prompts(real, server):
     assert [cells[f"{CELL}-len{name}"]["status"] for name in ("128", "32k")] == ["ok", "absent"]
 
 
+@pytest.mark.slow
 def test_diverse_selection_by_command_and_by_suite(real):
     texts = [
         "How do I boil an egg?",
