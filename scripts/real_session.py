@@ -28,6 +28,7 @@ from tests.support.tiny_models import tiny_models
 
 LOG = "session.jsonl"
 SHARE_OF_A_REPLAY = 0.6
+REPLAY_S = 900  # enough for every turn; with more, the sequence of requests would take longer
 TUNED_K = (1, 2, 3, 4, 6, 8, 16)
 
 
@@ -110,7 +111,7 @@ def run(lab, verb, command, budget, *options):
 
 def replay(lab, command, recorded):
     """The time saved, and the seconds that the prefill and the decoding took on both servers."""
-    cell, _ = run(lab, "check", command, 3600, "--fresh")
+    cell, _ = run(lab, "check", command, REPLAY_S, "--fresh")
     store = Store(LocalFiles(lab.out))
     own = store.run(cell.entry.run)
     pairs = paired(own, store.run(own.config.baseline_run))
