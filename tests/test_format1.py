@@ -21,12 +21,16 @@ RUNS = {
 }
 
 
-@pytest.fixture
-def frozen(lab, monkeypatch):
+def with_a_release(lab, monkeypatch, stored):
     monkeypatch.setenv("STANDIN", lab.build("standin"))
-    shutil.copytree(FROZEN, lab.folder, dirs_exist_ok=True)
+    shutil.copytree(stored, lab.folder, dirs_exist_ok=True)
     on_the_frozen_machine(monkeypatch)
     return lab
+
+
+@pytest.fixture
+def frozen(lab, monkeypatch):
+    return with_a_release(lab, monkeypatch, FROZEN)
 
 
 def on_the_frozen_machine(monkeypatch):

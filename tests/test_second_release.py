@@ -5,22 +5,18 @@ never regenerated. `real-check` is from a real server, and the rest from the sta
 """
 
 import json
-import shutil
 
 import pytest
 
 from tests.support.lab import CELL, DRAFTING, ROOT
-from tests.test_format1 import assert_holds, on_the_frozen_machine
+from tests.test_format1 import assert_holds, with_a_release
 
 FROZEN = ROOT / "tests" / "data" / "cf9fad3"
 
 
 @pytest.fixture
 def frozen(lab, monkeypatch):
-    monkeypatch.setenv("STANDIN", lab.build("standin"))
-    shutil.copytree(FROZEN, lab.folder, dirs_exist_ok=True)
-    on_the_frozen_machine(monkeypatch)
-    return lab
+    return with_a_release(lab, monkeypatch, FROZEN)
 
 
 def then(name):
