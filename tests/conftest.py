@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from pytest_specdec.engines.llamacpp.locate import find_build
 from pytest_specdec.machine import running_servers
+from pytest_specdec.measure.sequence.moves import LAPS, Length
 from tests.support.lab import ROOT, Lab
 from tests.support.real import NEWEST, RECENT
 from tests.support.sites import write_site
@@ -34,9 +35,8 @@ def own_environment(request, tmp_path_factory, monkeypatch):
         monkeypatch.setattr("pytest_specdec.jobs.gate.GroupGate._hunt", lambda *_: None)
         monkeypatch.setattr("pytest_specdec.measure.stop_rules.session._SEQUENCE_SHARE", 0)
     if not request.node.get_closest_marker("whole_sequence"):  # fewer laps, and little shrinking
-        monkeypatch.setattr("pytest_specdec.jobs.gate.GATE_SEQUENCE", 1)
-        for module in ("jobs.gate", "jobs.groups", "measure.rig"):
-            monkeypatch.setattr(f"pytest_specdec.{module}.LONG_SEQUENCE", 2)
+        monkeypatch.setitem(LAPS, Length.USUAL, 1)
+        monkeypatch.setitem(LAPS, Length.LONG, 2)
         monkeypatch.setattr("pytest_specdec.measure.sequence.hunt._SHRINKING_TRIES", 4)
     if not request.node.get_closest_marker("deadline"):  # a busy machine mustn't cut a test short
         monkeypatch.setattr("pytest_specdec.deadline._GRACE_S", 60)

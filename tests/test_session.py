@@ -1,6 +1,7 @@
 """The time saved in a whole session, from known truth."""
 
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -295,3 +296,22 @@ def test_a_short_budget_is_spread_over_conversations(lab):
         output = lab.check(*logs, "--max-tokens", 64, "--budget", "3m", "--", "clocked", 3)[1]
     assert lab.own()["conversations"] == 4, flat(output)
     assert lab.own()["n"] < 32
+
+
+def test_the_interval_allows_for_the_lengths_of_replies_that_never_ran():
+    """Half of the time is prefill, so the lengths decide how much a faster decoding saves."""
+    rng, covered = random.Random(1), 0
+    for _ in range(200):
+        lengths = [int(50 + rng.lognormvariate(5, 0.8)) for _ in range(200)]
+
+        def run_of(token_ms, lengths=lengths):
+            records = [
+                record_of(f"p{at}", at, [0] * length, token_ms * length, prompt_ms=2500.0)
+                for at, length in enumerate(lengths[:12])
+            ]
+            return Run(name="", config=None, records=records)
+
+        turns = [Turn(prompt=f"p{at}", size=40) for at in range(200)]
+        low, high = session_saving(turns, run_of(4), run_of(10)).time_saved_ci
+        covered += low < 6 * sum(lengths) / (10 * sum(lengths) + 2500 * 200) < high
+    assert covered >= 180

@@ -128,11 +128,11 @@ def summarise(entries: list[Entry], read_run: LoadRun, stored: StoredBaseline | 
 
 
 def _decision(confirmed: list[CellResult], cells: list[CellResult], load: LoadRun) -> Decision:
-    raced = [
+    searched = [
         c for c in cells if c.entry.campaign == "search" and c.entry.baseline_id == confirmed[0].id
     ]
-    broken = [cell for cell in (*raced, *confirmed) if cell.broke_down]
-    tried = [cell.entry.drafter_label() for cell in raced if cell.n and not cell.is_baseline]
+    broken = [cell for cell in (*searched, *confirmed) if cell.broke_down]
+    tried = [cell.entry.drafter_label() for cell in searched if cell.n and not cell.is_baseline]
     return replace(decide(confirmed, load), tried=tried, broken=broken)
 
 

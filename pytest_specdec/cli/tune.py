@@ -212,9 +212,9 @@ def _text(tuning: Tuning) -> str:
         text = f"Of {total} settings, {ran} ran and {predicted} were predicted. -v lists them."
         opening.facts.append(("Search", text))
     title = f"The settings for {tuning.baseline.entry.target_label}"
-    race = [_table(title, tuning.standings)] if tuning.standings and common.is_verbose() else []
+    table = [_table(title, tuning.standings)] if tuning.standings and common.is_verbose() else []
     openings = [opening, schedule_opening(tuning.schedule)] if tuning.schedule else [opening]
-    return "\n\n".join([*race, *map(opening_text, openings)])
+    return "\n\n".join([*table, *map(opening_text, openings)])
 
 
 def _so_far(standings: list[Standing]) -> str:

@@ -19,7 +19,8 @@ from pytest_specdec.jobs.job import Job, engine_for, planner_for
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import measure
-from pytest_specdec.measure.rig import GATE_SEQUENCE, LONG_SEQUENCE, Rig
+from pytest_specdec.measure.rig import Rig
+from pytest_specdec.measure.sequence.moves import Length
 from pytest_specdec.measure.stop_rules.decided import UntilDecided
 from pytest_specdec.plan.entries import Entries, concluded
 from pytest_specdec.plan.planner import Planner
@@ -128,14 +129,14 @@ class GroupGate:
             for arm in reversed(new)
             if arm.cell.id in others
         }
-        laps = LONG_SEQUENCE if self._settings.health else GATE_SEQUENCE
+        length = Length.LONG if self._settings.health else Length.USUAL
         share = _HEALTH_SHARE if self._settings.health else _SEQUENCE_SHARE
         for arm, weight in weights.items():
             own_s = seconds * weight / sum(weights.values())
             load_s = max(own.load_s for own in weights)
             if not arm.cell.speculation and 2 * load_s > share * own_s:
                 continue
-            hunt = self._rig.hunt(arm, others[arm.cell.id], laps, self._prompts)
+            hunt = self._rig.hunt(arm, others[arm.cell.id], length, self._prompts)
             hunt.run(share * own_s, _FOLLOW_UP_SHARE * own_s)
 
     def _set_up(self) -> None:

@@ -9,8 +9,9 @@ from pytest_specdec.deadline import seconds_left, within
 from pytest_specdec.jobs.workloads import with_workload_inputs
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.loop import measure
-from pytest_specdec.measure.rig import LONG_SEQUENCE, SHORT_SEQUENCE, Rig
+from pytest_specdec.measure.rig import Rig
 from pytest_specdec.measure.sequence.hunt import Hunt
+from pytest_specdec.measure.sequence.moves import Length
 from pytest_specdec.measure.stop_rules.every_prompt import every_prompt
 from pytest_specdec.measure.stop_rules.precision import to_precision
 from pytest_specdec.measure.stop_rules.session import through_the_session
@@ -142,7 +143,7 @@ class GroupRun:
     def _probe(self, arm: Arm, seconds: float) -> None:
         if arm.reference and not arm.failure:
             asked = self.prompts.in_order(arm.cell.setup)
-            hunt = self.rig.hunt(arm, arm.baseline, LONG_SEQUENCE, asked, self.depth)
+            hunt = self.rig.hunt(arm, arm.baseline, Length.LONG, asked, self.depth)
             hunt.run(_PROBING_SHARE * seconds, (1 - _PROBING_SHARE) * seconds)
 
     def _run(
@@ -163,7 +164,7 @@ class GroupRun:
             seconds = budget if group.cells else min(budget, _ALONE_S)
             # It quotes nothing of the user's, which a drafter that remembers would learn from.
             compared = (arm for arm in group.cells if arm.reference and arm.cell.campaign != VERSUS)
-            hunts = [self.rig.hunt(arm, arm.baseline, SHORT_SEQUENCE) for arm in compared]
+            hunts = [self.rig.hunt(arm, arm.baseline, Length.SHORT) for arm in compared]
             try:
                 measure(group, through_the_session(group, reach, seconds, hunts=hunts))
             except KeyboardInterrupt:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_specdec.analysis.basis.sample import Pair, on_one_clock, usable
+from pytest_specdec.analysis.session.curves import SHALLOW
 from pytest_specdec.deadline import seconds_left, within
 from pytest_specdec.errors import SpecdecError
 from pytest_specdec.jobs.job import scratch_job
@@ -21,7 +22,7 @@ from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.prompts.traffic import filler
 from pytest_specdec.suite import cells_of, parse_suite
 
-_PROBES, _REPLY_TOKENS, _SHALLOW = 8, 128, 512
+_PROBES, _REPLY_TOKENS = 8, 128
 # One that any drafter guesses and one that none does, to tell a round's cost from a draft's.
 _TASKS = (f"Repeat this code exactly, twice:\n{filler(250)}", "Write a long story about the sea.")
 
@@ -57,7 +58,7 @@ def probed(command: list[str], depths: Sequence[int], budget: float) -> list[Pai
 
 def _levels(shallowest: int, deepest: int) -> list[list[Prompt]]:
     """Each is twice as deep as the last, whose padding the server has cached."""
-    halvings = int(math.log2(max(1, deepest / max(_SHALLOW, shallowest))))
+    halvings = int(math.log2(max(1, deepest / max(SHALLOW, shallowest))))
     each = max(len(_TASKS), _PROBES // (halvings + 1))
     return [
         [_probe(deepest >> halving, number) for number in range(each)]

@@ -1,4 +1,4 @@
-"""The settings that `specdec tune` races."""
+"""The settings that `specdec tune` chooses from."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -61,7 +61,7 @@ def with_own_drafters(
 def with_grid(
     suite: Suite, k: Sequence[int], p_min: Sequence[float], changes: dict[str, Any]
 ) -> Suite:
-    """An axis with several values in the suite is raced as written; one value is widened."""
+    """An axis with several values in the suite is tried as written; one value is widened."""
     data = suite.model_dump(exclude_unset=True)
     for target in data["target"]:
         lists = len({drafter["name"] for drafter in target.get("drafter", ())}) < len(

@@ -12,13 +12,12 @@ from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.pool import ServerPool
 from pytest_specdec.measure.progress import Progress, Screen
 from pytest_specdec.measure.sequence.hunt import Hunt
-from pytest_specdec.measure.sequence.moves import Extent
+from pytest_specdec.measure.sequence.moves import Extent, Length
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.store import Store
 from pytest_specdec.suite.cells import Setup
 from pytest_specdec.suite.schema import Measure
 
-SHORT_SEQUENCE, GATE_SEQUENCE, LONG_SEQUENCE = 1, 2, 3  # laps through all the moves
 _QUOTED_PROMPTS, _QUOTED_CHARS = 16, 2000
 
 
@@ -30,16 +29,13 @@ class Rig:
         self,
         arm: Arm,
         other: Arm,
-        laps: int,
+        length: Length,
         prompts: Sequence[Prompt] = (),
         depth: int | None = None,
     ) -> Hunt:
         """`prompts` are the user's own, which the sequence then quotes."""
         texts = [prompt.messages[-1][1][:_QUOTED_CHARS] for prompt in prompts[:_QUOTED_PROMPTS]]
-        is_long = laps >= LONG_SEQUENCE
-        extent = Extent(
-            seed=self._settings.seed, laps=laps, texts=texts, depth=depth, is_long=is_long
-        )
+        extent = Extent(seed=self._settings.seed, length=length, texts=texts, depth=depth)
         return Hunt(arm, other, extent, self.pool, self.progress)
 
     def group(self, arms: Sequence[Arm], prompts: Sequence[Prompt]) -> Group:

@@ -79,7 +79,7 @@ def _overridden(prompts: list[Prompt], setup: Setup) -> Iterator[str]:
     for request in (prompt.request for prompt in prompts if prompt.chat):
         own = (key for key in setup.insists_on if key in request)
         changed.update(key for key in own if request[key] != getattr(decoding, key))
-        if not setup.sending.budgeted:  # or they are priced at their real lengths
+        if not setup.sending.budgeted:  # or they count at their real lengths
             changed["max_tokens"] += not 0 < request.get("max_tokens", 1) <= decoding.max_tokens
     for key, count in (+changed).items():
         longer = remedy("Raise --max-tokens.", "Raise it in [decoding].")

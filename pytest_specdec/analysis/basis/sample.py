@@ -13,6 +13,7 @@ from pytest_specdec.analysis.basis.intervals import Floats, Noise
 from pytest_specdec.records import Record, Run
 from pytest_specdec.records.replies import GREEDY
 
+LEAST_CACHE_LOSS = 8  # tokens; builds differ in whether a reply's last few are cached
 Pair = tuple[Record, Record]  # the cell's, the baseline's
 _UNLIKE_DRAFTS = 0.25
 

@@ -1,4 +1,4 @@
-"""Whether the setting that won a race beats the present one, on a walk of its own."""
+"""Whether the setting that led the search beats the present one, on a walk of its own."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ class Decision:
     gain: float | None = None  # the challenger's wall speedup over the present setting
     gain_ci: Interval | None = None
     evidence: list[Evidence] = field(default_factory=list)
-    tried: list[str] = field(default_factory=list)  # the settings of the race
+    tried: list[str] = field(default_factory=list)  # the settings of the search
     broken: list[CellResult] = field(default_factory=list)  # those whose server broke down
 
     def __post_init__(self) -> None:

@@ -3,11 +3,10 @@
 from collections.abc import Container, Iterator, Sequence
 from itertools import pairwise
 
-from pytest_specdec.analysis.basis.sample import Pair, shared_length
+from pytest_specdec.analysis.basis.sample import LEAST_CACHE_LOSS, Pair, shared_length
 from pytest_specdec.analysis.faults.splits import Case, only, splits, telling
 from pytest_specdec.records import Finding
 
-_LEAST_LOSS = 8  # tokens; builds differ in whether a reply's last few are cached
 _ENOUGH_HITS = 3  # of the baseline's cache, to say that the other one is off
 
 
@@ -29,11 +28,11 @@ def cache_lost(pairs: Sequence[Pair], stepped: Container[str] | None = None) -> 
 
 
 def _is_hit(pair: Pair) -> bool:
-    return pair[1].cache_n >= _LEAST_LOSS and pair[0].users == 1
+    return pair[1].cache_n >= LEAST_CACHE_LOSS and pair[0].users == 1
 
 
 def _is_lost(pair: Pair) -> bool:
-    return pair[1].cache_n - pair[0].cache_n >= _LEAST_LOSS
+    return pair[1].cache_n - pair[0].cache_n >= LEAST_CACHE_LOSS
 
 
 def _is_next_turn(before: Pair, pair: Pair) -> bool:

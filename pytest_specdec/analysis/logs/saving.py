@@ -14,13 +14,12 @@ from pytest_specdec.analysis.basis.paired_times import LAUNCH_SHIFT, WORST_LAUNC
 from pytest_specdec.analysis.basis.sample import Pair
 from pytest_specdec.analysis.logs.tally import has_speed
 from pytest_specdec.analysis.session.counts import Counts
-from pytest_specdec.analysis.session.curves import Curve, bands, nearest_band
+from pytest_specdec.analysis.session.curves import SHALLOW, Curve, bands, nearest_band
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND, TimedReplies
 from pytest_specdec.analysis.session.prefill import Prefill, prefill_of
 from pytest_specdec.analysis.session.saving import AtDepth, Saving, saving_of
 from pytest_specdec.records import Record
 
-_SHALLOW = 512  # tokens, below which depth makes no difference
 _P = TypeVar("_P", Saving, AtDepth)
 
 
@@ -34,8 +33,8 @@ class _Cost:
         self.per_token = curve.at(depth)
         self.ms = work * self.per_token
         # Where it never was, a cost is between the nearest and that in proportion to the depth.
-        shallowest, deepest = np.maximum(_SHALLOW, [seen_depth.min(), seen_depth.max()])
-        below = np.minimum(1, EXTRAPOLATED_BEYOND * np.maximum(_SHALLOW, depth) / shallowest)
+        shallowest, deepest = np.maximum(SHALLOW, [seen_depth.min(), seen_depth.max()])
+        below = np.minimum(1, EXTRAPOLATED_BEYOND * np.maximum(SHALLOW, depth) / shallowest)
         self.least = work * curve.at(np.minimum(depth, EXTRAPOLATED_BEYOND * deepest)) * below
         self.most = self.ms * np.maximum(1, depth / (EXTRAPOLATED_BEYOND * deepest))
 
@@ -125,7 +124,7 @@ def _by_times(
         most = 1 + sum((cost.most - cost.ms) @ rows for cost in costs) / total
         return replace(part, time_saved_ci=(1 - left * factor / least, 1 - left / factor / most))
 
-    reached = max(_SHALLOW, *(record.depth + record.token_count for record in baseline))
+    reached = max(SHALLOW, *(record.depth + record.token_count for record in baseline))
     by_depth = [
         replace(
             with_the_baselines_error(part, band == number),

@@ -10,7 +10,7 @@ from pytest_specdec.records.logs import Crash, LoggedRequest
 
 CRASH = "crash"
 _KEPT = 5000  # requests, at each end of the log
-_SHALLOW = 1024  # tokens
+_LONG_CONTEXT = 1024  # tokens
 _LEAST_SILENT = 3  # requests with no draft, to speak of a drafter that stopped
 
 
@@ -69,7 +69,7 @@ class Tally:
     def add(self, request: LoggedRequest) -> None:
         record = request.record
         self.whole.add(record)
-        self.by_depth[max(_SHALLOW, 1 << record.depth.bit_length())].add(record)
+        self.by_depth[max(_LONG_CONTEXT, 1 << record.depth.bit_length())].add(record)
         self.by_model[request.model].add(record)
         (self._first if len(self._first) < _KEPT else self._last).append(request)
         earlier = self._earlier.get((request.model, record.slot))
@@ -127,7 +127,9 @@ class Tally:
 
 def _reads_again(earlier: Record, record: Record) -> bool:
     """It is long enough to continue the slot's last request, yet little of that was cached."""
-    may_continue = record.launch == earlier.launch and record.depth >= earlier.depth >= _SHALLOW
+    may_continue = (
+        record.launch == earlier.launch and record.depth >= earlier.depth >= _LONG_CONTEXT
+    )
     return may_continue and 2 * record.cache_n < earlier.depth and record.prompt_ms > 0
 
 

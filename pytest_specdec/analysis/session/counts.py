@@ -7,11 +7,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_specdec.analysis.basis.intervals import Floats
+from pytest_specdec.analysis.basis.intervals import Floats, Noise
 from pytest_specdec.records import Record
 from pytest_specdec.records.traffic import CHARS_PER_TOKEN, LONGEST_REPLY, ServerCounts, Turn
 
 _USUAL_NEW_TOKENS = 1024  # of an agent's turn, such as one file that it has read
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuessedLengths:
+    """The replies that nothing tells of, which are taken to be as long as the others."""
+
+    turns: NDArray[Any]  # true for each of them
+    noise: Noise  # of their mean, as a share of it
+    are_floors: bool  # a limit of ours cut all the others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +36,7 @@ class Counts:
     read: Floats
     rounds: Floats
     drafted: Floats
-    replies_are_floors: bool = False  # a limit of ours cut those that nothing else tells of
+    guess: GuessedLengths | None = None
 
     @property
     def written(self) -> Floats:
@@ -45,7 +54,7 @@ class Counts:
 def counts_of(turns: Sequence[Turn], ran: Mapping[str, Record]) -> Counts:
     """`ran` has the baseline's record of each turn that ran, by its prompt."""
     depth, tokens_per_char = _depths(turns, ran)
-    reply, are_floors = _reply_lengths(turns, ran)
+    reply, guess = _reply_lengths(turns, ran)
 
     def recorded(count: Callable[[Turn, ServerCounts], float]) -> Floats:
         return np.array([count(t, t.recorded) if t.recorded else np.nan for t in turns], float)
@@ -60,7 +69,7 @@ def counts_of(turns: Sequence[Turn], ran: Mapping[str, Record]) -> Counts:
         read=recorded(lambda _, own: own.prompt_n),
         rounds=recorded(lambda _, own: max(1, own.predicted_n - 1 - own.draft_n_accepted)),
         drafted=recorded(lambda _, own: own.draft_n),
-        replies_are_floors=are_floors,
+        guess=guess,
     )
 
 
@@ -92,7 +101,9 @@ def _depths(turns: Sequence[Turn], ran: Mapping[str, Record]) -> tuple[Floats, f
     return np.where(known, depth, np.maximum(1, intercept + slope * size)), float(slope)
 
 
-def _reply_lengths(turns: Sequence[Turn], ran: Mapping[str, Record]) -> tuple[Floats, bool]:
+def _reply_lengths(
+    turns: Sequence[Turn], ran: Mapping[str, Record]
+) -> tuple[Floats, GuessedLengths]:
     """As recorded, or as the next turn's history shows, or as it ran, or else like the others."""
     shown, known, cut_short = _shown_lengths(turns, ran), {}, {}
     for turn in turns:
@@ -105,12 +116,18 @@ def _reply_lengths(turns: Sequence[Turn], ran: Mapping[str, Record]) -> tuple[Fl
             cut_short[turn.prompt] = record.token_count
         elif record:
             known[turn.prompt] = record.token_count
-    usual = np.mean([*(known or cut_short).values()] or LONGEST_REPLY)
+    others = np.array([*(known or cut_short).values()] or [LONGEST_REPLY], float)
+    usual = others.mean()
     lengths = [
         known.get(t.prompt) or min(t.limit or np.inf, max(usual, cut_short.get(t.prompt, 0)))
         for t in turns
     ]
-    return np.array(lengths, float), bool(cut_short and not known)
+    guess = GuessedLengths(
+        turns=np.array([turn.prompt not in known for turn in turns]),
+        noise=Noise.of_mean(others / usual) if len(others) > 1 else Noise(),
+        are_floors=bool(cut_short and not known),
+    )
+    return np.array(lengths, float), guess
 
 
 def _shown_lengths(turns: Sequence[Turn], ran: Mapping[str, Record]) -> dict[str, float]:

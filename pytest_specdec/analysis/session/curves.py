@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pytest_specdec.analysis.basis.intervals import Floats
 
-_SHALLOW = 512  # tokens, below which depth makes no difference
+SHALLOW = 512  # tokens, below which depth makes no difference
 
 
 class Curve:
@@ -32,7 +32,7 @@ class Curve:
 
 def bands(depth: Floats) -> NDArray[Any]:
     """Each depth's band. Bands are a doubling wide, and are numbered from the shallowest."""
-    halvings = np.round(np.log2(max(depth.max(), 1) / np.maximum(depth, _SHALLOW)))
+    halvings = np.round(np.log2(max(depth.max(), 1) / np.maximum(depth, SHALLOW)))
     return np.unique(-np.maximum(halvings, 0), return_inverse=True)[1]
 
 

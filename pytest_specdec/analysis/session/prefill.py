@@ -7,13 +7,12 @@ import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Floats, Noise
 from pytest_specdec.analysis.basis.paired_times import WORST_LAUNCH_SHIFT, PairedTimes
-from pytest_specdec.analysis.basis.sample import Pair
+from pytest_specdec.analysis.basis.sample import LEAST_CACHE_LOSS, Pair
 from pytest_specdec.analysis.session.counts import Counts
 from pytest_specdec.analysis.session.curves import Curve
 from pytest_specdec.records import Record
 
 _CLEAR_LOSS = 0.75  # of what the session says could be cached, which is only an estimate
-_LEAST_LOSS = 8  # tokens; builds differ in whether a reply's last few are cached
 _ALIKE = 0.7  # two numbers of tokens, so that the cost of a request weighs the same in both
 
 
@@ -61,7 +60,7 @@ def _tokens_read(
 ) -> list[Floats]:
     """By the cell and by its baseline, in each turn."""
     kept = np.array([[record.cache_n for record in pair] for pair in pairs], float).T
-    lost = np.where(could - kept >= _LEAST_LOSS, could - kept, 0)
+    lost = np.where(could - kept >= LEAST_CACHE_LOSS, could - kept, 0)
     if by_recording and not np.isnan(counts.read).any() and (lost[0] == lost[1]).all():
         return [np.maximum(1, counts.read)] * 2  # which has what both lose
     if not (tried := could > 0).any():

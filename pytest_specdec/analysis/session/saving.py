@@ -18,7 +18,7 @@ from pytest_specdec.analysis.basis.sample import (
     possible,
     usable,
 )
-from pytest_specdec.analysis.session.counts import Counts, counts_of
+from pytest_specdec.analysis.session.counts import Counts, GuessedLengths, counts_of
 from pytest_specdec.analysis.session.curves import bands
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND, ReplyTimes, TimedReplies
 from pytest_specdec.analysis.session.prefill import Prefill, prefill_of
@@ -163,7 +163,7 @@ def saving_of(
     if not ways:
         return None
     decoding = min(ways, key=lambda way: way.noise(way.after * in_session).half_width())
-    times = _Times(prefill, decoding, waves or {})
+    times = _Times(prefill, decoding, waves or {}, counts.guess)
     before, after = (ms * in_session for ms in times.decode_ms(counts.users))
     prefill_ms, prefill_after = prefill.before @ in_session, prefill.after @ in_session
     total = prefill_ms + before.sum()
@@ -201,7 +201,7 @@ def saving_of(
         depth=int(counts.depth[in_session].max()),
         depth_reached=int(reached),
         reply_tokens=round(float(counts.reply[in_session].mean())),
-        lengths_are_floors=counts.replies_are_floors,
+        lengths_are_floors=bool(counts.guess and counts.guess.are_floors),
         starts_only=decoding.saw_only_starts,
         by_recording=decoding.by_recording,
         tok_per_s=float(written / after.sum()) if after.any() else None,
@@ -218,6 +218,7 @@ class _Times:
     prefill: Prefill
     decoding: ReplyTimes
     waves: Mapping[int, PairedTimes]
+    guess: GuessedLengths | None
 
     def decode_ms(self, users: Floats) -> tuple[Floats, Floats]:
         """Before and after. Other users slow a token by the factor that they did in the waves."""
@@ -238,4 +239,6 @@ class _Times:
             for count in {1, most}:
                 noise += self.waves[count].over_turns().noise.times(crowded_ms)
         speedup = max(1e-9, self.prefill.before @ rows + before.sum()) / total
+        if self.guess:  # longer replies would give the decoding more weight, on both servers
+            noise += self.guess.noise.times((after - before / speedup) @ self.guess.turns)
         return float(speedup), noise.times(1 / total) + LAUNCH_SHIFT

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from itertools import cycle, islice
 
 from pytest_specdec.abilities import HangsUp, Tokenizes
@@ -40,13 +41,25 @@ Send = Callable[[Sequence[Step]], list[Record | None]]
 _Move = Callable[[], bool | None]  # False if there was no time for it
 
 
+class Length(Enum):
+    SHORT = auto()  # beside a timing, so it fills no context
+    USUAL = auto()
+    LONG = auto()  # it also looks for leaks, and names what it had no time for
+
+
+LAPS = {Length.SHORT: 1, Length.USUAL: 2, Length.LONG: 3}  # through all the moves
+
+
 @dataclass(frozen=True, kw_only=True)
 class Extent:
     seed: int
-    laps: int  # through all the moves
+    length: Length
     texts: Sequence[str] = ()  # the user's own, to make requests from
     depth: int | None = None
-    is_long: bool = False  # it also looks for leaks, and names what it had no time for
+
+    @property
+    def is_long(self) -> bool:
+        return self.length is Length.LONG
 
 
 class Moves:
@@ -73,7 +86,7 @@ class Moves:
         """After each move comes a request that was sent before any, and must go as it did."""
         self._ask("the first request", self._phrase_request())
         self._ask("a request that repeats itself", self._one_token_request())
-        for lap in range(self._extent.laps):
+        for lap in range(LAPS[self._extent.length]):
             self._slot = lap % (self._launch.slots or 1)
             for number, (name, move) in enumerate(self._in_order(lap)):
                 self._rng = random.Random(f"{self._extent.seed} {lap} {name}")
@@ -114,7 +127,12 @@ class Moves:
         last: dict[str, _Move] = {}
         if is_thorough and self._extent.is_long:
             last["memory"] = self._memory
-        if is_thorough and self._has_tokens and self._ctx:
+        if (
+            is_thorough
+            and self._has_tokens
+            and self._ctx
+            and self._extent.length is not Length.SHORT
+        ):
             last["a full context"] = self._fill
             if launch.shares_context:
                 last[SHARED_CONTEXT] = self._overfill

@@ -106,8 +106,8 @@ def break_even_overview(campaign: str, cells: list[CellResult]) -> Table:
 
 
 def tried_table(summary: Summary) -> Table:
-    """Each setting of a race, the fastest first."""
-    raced = sorted(summary.of("search", ok=False), key=lambda cell: -(cell.wall_speedup or 0))
+    """Each setting that tune tried, the fastest first."""
+    tried = sorted(summary.of("search", ok=False), key=lambda cell: -(cell.wall_speedup or 0))
     columns: Columns = [
         ("setting", "", lambda c: c.id),
         ("requests", "d", lambda c: c.n),
@@ -116,7 +116,7 @@ def tried_table(summary: Summary) -> Table:
         ("output", "", lambda c: c.lossless if c.status == "ok" else status_word(c)),
     ]
     note = "A slow setting drops out early. The winner's figure here is flattered by its luck."
-    settings = [cell for cell in raced if not cell.is_baseline]
+    settings = [cell for cell in tried if not cell.is_baseline]
     return table("tried", "What was tried", settings, columns, note)
 
 

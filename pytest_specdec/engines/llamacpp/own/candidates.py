@@ -1,4 +1,4 @@
-"""What a command could turn on, and the settings to race against the one that it has."""
+"""What a command could turn on, and the settings to try against the one that it has."""
 
 from collections.abc import Iterator
 from contextlib import suppress
