@@ -30,9 +30,7 @@ from pytest_specdec.remedies import remedy
 from pytest_specdec.suite import Cell, cells_of
 from pytest_specdec.suite.schema import Gate
 
-# Of the budget, at the most: for a sequence, for a long one, and for following a suspect up.
-_SEQUENCE_SHARE, _HEALTH_SHARE, _FOLLOW_UP_SHARE = 0.35, 0.5, 0.4
-_SPECULATING_WEIGHT = 3  # times a baseline's part of that
+_SEQUENCE_SHARE, _FOLLOW_UP_SHARE = 0.45, 0.35  # of the budget, at the most
 
 
 @dataclass(frozen=True)
@@ -119,25 +117,19 @@ class GroupGate:
         return self._judge(finished=True)
 
     def _hunt(self, seconds: float) -> None:
-        """Counts come first, since they are cheap. Cells that speculate get the most time."""
+        """Counts come first, since they are cheap. A baseline's faults show in its cells too."""
         new = [arm for entry, arm in self._arms if entry.side == "new"]
         others = {arm.cell.id: arm for entry, arm in self._arms if entry.side == "old"}
         if self._stored and self._settings.health:
             others = {arm.cell.id: arm.baseline for arm in new if arm.baseline is not arm}
-        weights = {
-            arm: _SPECULATING_WEIGHT if arm.cell.speculation else 1
-            for arm in reversed(new)
-            if arm.cell.id in others
-        }
+        compared = [arm for arm in new if arm.cell.id in others]
+        hunted = [arm for arm in compared if arm.cell.speculation] or compared
         length = Length.LONG if self._settings.health else Length.USUAL
-        share = _HEALTH_SHARE if self._settings.health else _SEQUENCE_SHARE
-        for arm, weight in weights.items():
-            own_s = seconds * weight / sum(weights.values())
-            load_s = max(own.load_s for own in weights)
-            if not arm.cell.speculation and 2 * load_s > share * own_s:
-                continue
+        for arm in hunted:
             hunt = self._rig.hunt(arm, others[arm.cell.id], length, self._prompts)
-            hunt.run(share * own_s, _FOLLOW_UP_SHARE * own_s)
+            hunt.run(
+                _SEQUENCE_SHARE * seconds / len(hunted), _FOLLOW_UP_SHARE * seconds / len(hunted)
+            )
 
     def _set_up(self) -> None:
         old_baseline = None
@@ -174,7 +166,10 @@ class GroupGate:
             for entry, arm in self._arms:
                 if arm.failure:
                     self._index.conclude(entry, arm)
-            return list(filter(is_open, self._judge(finished=False)))
+            cells = self._judge(finished=False)
+            # The user's own command has one answer, which no more timing can take back.
+            is_held = self._cells[-1].as_typed and cells[-1].verdict == "regressed"
+            return [] if is_held else list(filter(is_open, cells))
 
         group = self._group = self._rig.group([arm for _, arm in self._arms], self._prompts)
         prompts = self._comparable_prompts()

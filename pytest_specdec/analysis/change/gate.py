@@ -200,7 +200,9 @@ def _with_drafts(
         cause = cell.cause or "acceptance"
         return replace(cell, cause=cause, drafting_stopped=True, notes=[*cell.notes, note])
     who = "The new build drafted nothing" if old_drafted else "Neither build drafted anything"
-    note = f"{who}, so speculation was not tested. Give prompts that it can draft for."
+    note = (
+        f"{who} for the prompts, so speculation was not tested. Give prompts that it can draft for."
+    )
     is_open = new.config is not None and new.n < new.config.prompt_count
     return replace(cell, doubt="no-drafts", open=is_open, notes=[*cell.notes, note])
 

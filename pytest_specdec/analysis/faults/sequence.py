@@ -63,6 +63,7 @@ def suspects(
     same_settings: bool,
     ours_led: bool = True,
     always_drafts: bool = False,
+    has_other_users: bool = False,
 ) -> list[Suspect]:
     """The first of each kind. `other` names the second server, which drafts in a gate."""
     pairs = {at: pair for at, own in enumerate(exchanges) if (pair := own.pair)}
@@ -73,7 +74,7 @@ def suspects(
     else:
         comparable = alike
     found = [
-        *_troubles(exchanges, other),
+        *_troubles(exchanges, other, has_other_users),
         *_read_again(pairs, other, ours_led),
         *_overlaps(pairs, other),
     ]
@@ -105,7 +106,9 @@ def _wrote_the_same(one: Record, other: Record) -> bool:
     return (one.tokens or one.text) == (other.tokens or other.text)
 
 
-def _troubles(exchanges: Sequence[Exchange], other: str) -> Iterator[Suspect]:
+def _troubles(
+    exchanges: Sequence[Exchange], other: str, has_other_users: bool
+) -> Iterator[Suspect]:
     for at, exchange in enumerate(exchanges):
         ours, theirs = exchange.ours, exchange.theirs
         if not isinstance(ours, Trouble):
@@ -117,7 +120,8 @@ def _troubles(exchanges: Sequence[Exchange], other: str) -> Iterator[Suspect]:
         if not is_excused:
             verb = {"error": "gave an error", "crash": "crashed", "hang": "hung"}[ours.cause]
             unlike = f", and {other} didn't" if theirs else ""
-            yield Suspect("errors", at, f"the server {verb}{unlike}", is_certain=True, trouble=ours)
+            may_be_busy = has_other_users and ours.cause == "error"
+            yield Suspect("errors", at, f"the server {verb}{unlike}", not may_be_busy, ours)
 
 
 def _read_again(pairs: Mapping[int, Pair], other: str, ours_led: bool) -> Iterator[Suspect]:

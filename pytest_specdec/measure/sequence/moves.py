@@ -18,8 +18,9 @@ from pytest_specdec.records.findings import IMAGES, SHARED_CONTEXT, SLEEP
 _SHORTEST_REPLY, _USUAL_REPLY = 20, 44  # tokens, so that replies end at every place in a draft
 _OPENING, _ADDED, _LONGER = (80, 200), (8, 40), 400  # tokens of a prompt
 _AT_ONCE = 4  # requests, at the most
-_LEAST_OVERLAPS, _MOST_OVERLAPS = 4, 16  # requests among others
-_LONG_REPLY = 128  # tokens, for a small error to add up
+_OVERLAP_REPLIES = (24, 128, 384, 384)  # tokens, since a small error takes long to add up
+_ROOMY = 4096  # tokens, taken for a context that the server doesn't tell
+_MORE_OVERLAPS = 5  # times, while replies change among others
 _EDGES = 10  # requests that meet the end of the context, each at another place in a draft
 _FORCE = 100  # a bias that leaves only the tokens that have it
 _SLOWING = 1.5  # of the prefill, from one depth to its double
@@ -210,28 +211,29 @@ class Moves:
         self._ask("a request that the client hangs up on", request)
 
     def _together(self) -> None:
-        """Each request goes alone first. While replies change among others, it sends more."""
-        users, sent, wanted = min(self._launch.slots or 1, _AT_ONCE), 0, _LEAST_OVERLAPS
+        """Each request goes alone first, and then among others."""
+        users, lengths = min(self._launch.slots or 1, _AT_ONCE), list(_OVERLAP_REPLIES)
         for slot in range(1, users) if self._is_ours else ():
             self._ask("the first request", replace(self._phrase_request(), slot=slot))
-        long_s = 2 * _LEAST_OVERLAPS * _LONG_REPLY * self._write_s
-        length = _LONG_REPLY if long_s < self._left() / 2 else _SHORTEST_REPLY
-        if self._launch.shares_context:  # or which request finds it full is a matter of chance
-            length = max(1, min(length, self._ctx // users - _ADDED[1] - _SHORTEST_REPLY))
-        while sent < wanted and (not sent or self._left() > 0):
+        # In a shared context, which request finds it full would be a matter of chance.
+        room = self._ctx // (users if self._launch.shares_context else 1) or _ROOMY
+        for number, length in enumerate(lengths):
+            if number and 2 * users * length * self._write_s > self._left() / 2:
+                return
+            prompts = [self._text(_ADDED[0], _OPENING[1])[: room // 2] for _ in range(users)]
             requests = [
                 replace(
-                    self._request(self._text(*_ADDED)),
-                    max_tokens=length,
+                    self._request(ids),
+                    max_tokens=max(1, min(length, room - len(ids) - _SHORTEST_REPLY)),
                     slot=slot if self._is_ours else None,
                 )
-                for slot in range(users)
+                for slot, ids in enumerate(prompts)
             ]
             alone = [self._ask("a request alone", own) for own in requests]
             among = self._at_once([Step(f"{users} requests at once", own) for own in requests])
-            if [own and own.text for own in alone] != [own and own.text for own in among]:
-                wanted = _MOST_OVERLAPS
-            sent += users
+            has_changed = [own and own.text for own in alone] != [own and own.text for own in among]
+            if has_changed and len(lengths) == len(_OVERLAP_REPLIES):
+                lengths += lengths[-1:] * _MORE_OVERLAPS
 
     def _image(self) -> None:
         self._at_once(

@@ -1,10 +1,8 @@
 """Cut a sequence down to the fewest steps that still show its fault."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from pytest_specdec.measure.sequence.moves import Step
-
-Moment = Sequence[Step]  # steps that are sent together
+from pytest_specdec.measure.sequence.plays import Moment
 
 
 def likely_parts(whole: list[Moment]) -> Iterator[list[Moment]]:
