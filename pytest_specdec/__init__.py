@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from pytest_specdec.api import Results, SpecdecError, load, run
+    from pytest_specdec.api import Results, load, run
+    from pytest_specdec.errors import SpecdecError
 
 __all__ = ["Results", "SpecdecError", "load", "run"]
 

@@ -59,6 +59,9 @@ class ReplaysRoutes(Endpoint, Protocol):
     def detours(self) -> list[Finding]:
         """One for each route whose requests have had to go another way."""
 
+    def encode_original(self, route: str, original: Mapping[str, Any]) -> list[int] | None:
+        """A request's prompt as its own route reads it, if that route can tell."""
+
     def tokens_read(self, route: str, original: Mapping[str, Any]) -> int | None:
         """The length of a request's prompt by its own route's count, if that route can count."""
 

@@ -25,6 +25,7 @@ class Request:
     chat: Mapping[str, Any] | None = None  # OpenAI's form; it is sent in place of `ids`
     route: str = ""  # that `chat` was recorded on, if not the chat route: see prompts/routes.py
     original: Mapping[str, Any] = field(default_factory=dict)  # `chat` in that route's own form
+    model: str = ""  # that the client named
     ids: list[int] = field(default_factory=list)  # only for a server that `Tokenizes`
     sampling: Mapping[str, Any] = field(default_factory=dict)  # the server's own for the rest
     cached: bool = False
@@ -79,6 +80,12 @@ class Placement:
     hardware: Hardware
     memory: Memory | None = None  # what it needs
     free_memory: Callable[[], Memory | None] = lambda: None
+
+    def has_room(self) -> bool:
+        """For one such server, now. One whose needs are unknown is taken to fill its GPU."""
+        if not (self.memory and (free := self.free_memory())):
+            return not self.device.gpus
+        return self.memory.device <= free.device
 
     @classmethod
     def here(cls) -> "Placement":

@@ -129,6 +129,8 @@ def shown_urls(text: str, mask: Mask = _stars) -> str:
 def shown_option(option: Sequence[str]) -> list[str]:
     """One of specdec's own, with its value. A URL may be typed without its scheme."""
     name, *values = option
+    if name.endswith("-command") or any("{port}" in value for value in values):
+        return [name, *map(shown_script, values)]
     if name.endswith("-url"):
         values = [url if "://" in url else f"http://{url}" for url in values]
     return [name, *map(shown_urls, values)]

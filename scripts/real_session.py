@@ -1,26 +1,34 @@
-"""A real recorded session against its whole replay: python -m scripts.real_session CASE [RUNS]
+"""A recorded session against its whole replay: python -m scripts.real_session CASE [RUNS] [FOLDER]
 
 CASE is `ngram`, `draft`, `mtp`, `deep`, `deep-mtp` or `tune`. The session is recorded through
-`specdec record`, with the server's own replies as its history. The truth is added up here, from a
-whole replay on the shared core, at the recorded lengths and the recorded new tokens.
+`specdec record`, with the server's own replies as its history. FOLDER keeps it for the next time.
+
+The truth uses none of the product's measuring. A fresh server gets the recorded requests, and so
+writes the recorded replies, which is asserted. A baseline on the same core writes as many tokens at
+the same moment, after as many new ones. Their CPU times are compared.
 """
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
 
-from pytest_specdec.analysis.basis.sample import paired
+from pytest_specdec.engines.llamacpp.arguments import meaning_of
+from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.locate import find_build, find_quantizer
+from pytest_specdec.engines.llamacpp.routes import CHAT
 from pytest_specdec.jobs.publish import read_summary
-from pytest_specdec.machine.process import free_port
+from pytest_specdec.machine.cpu_clock import CpuClocks
+from pytest_specdec.machine.process import ServerProcess, free_port
 from pytest_specdec.models.source import ModelSource
 from pytest_specdec.report.tables.table import estimate
-from pytest_specdec.store import LocalFiles, Store
 from pytest_specdec.suite.cells import ModelRef
 from scripts.common import SERVER, scratch_lab, smol
 from tests.support.lab import ROOT, serving, wait_for
@@ -28,7 +36,6 @@ from tests.support.tiny_models import tiny_models
 
 LOG = "session.jsonl"
 SHARE_OF_A_REPLAY = 0.6
-REPLAY_S = 900  # enough for every turn; with more, the sequence of requests would take longer
 TUNED_K = (1, 2, 3, 4, 6, 8, 16)
 
 
@@ -40,16 +47,16 @@ def case(name):
         source = ModelSource(ModelRef(smol("135M")["model"], quant), Path.cwd(), None)
         return source.fetch(lambda: find_quantizer(build)).paths[0]
 
-    server = [build.binary, "-c", 16384, "-np", 1, "-t", 1, "--temp", 0, "-m"]
+    server = [build.binary, "-c", 32768, "-np", 1, "-t", 1, "--temp", 0, "-m"]
     mtp = [*server, tiny_models() / "hybrid-mtp.gguf", "--spec-type", "draft-mtp"]
     ngram = [*server, file("Q8_0"), "--spec-type", "ngram-mod"]
     draft = [*server, file("Q8_0"), "-md", file("Q4_0"), "--spec-type", "draft-simple"]
     return {
         "ngram": (ngram, 12, 260),
         "draft": (draft, 10, 160),
-        "mtp": (mtp, 12, 600),
+        "mtp": (mtp, 12, 1800),
         "deep": (ngram, 24, 300),
-        "deep-mtp": (mtp, 16, 600),
+        "deep-mtp": (mtp, 16, 1800),
         "tune": ([*mtp, "--spec-draft-n-max", 8], 10, 400),
     }[name]
 
@@ -97,7 +104,6 @@ def record(command, turns, longest):
                 {"role": "assistant", "content": reply["choices"][0]["message"]["content"]}
             )
         wait_for(lambda: len(Path(LOG).read_text().splitlines()) == turns)
-    return [json.loads(line)["recorded"]["timings"] for line in Path(LOG).read_text().splitlines()]
 
 
 def run(lab, verb, command, budget, *options):
@@ -109,34 +115,60 @@ def run(lab, verb, command, budget, *options):
     return read_summary(lab.out).cells[-1], time.monotonic() - began
 
 
-def replay(lab, command, recorded):
+def replay(command, is_the_recorded_setting=True):
     """The time saved, and the seconds that the prefill and the decoding took on both servers."""
-    cell, _ = run(lab, "check", command, REPLAY_S, "--fresh")
-    store = Store(LocalFiles(lab.out))
-    own = store.run(cell.entry.run)
-    pairs = paired(own, store.run(own.config.baseline_run))
-    assert len(pairs) == len(recorded)
-
-    def ms(side):
-        return sum(
-            pair[side].prompt_ms / pair[side].prompt_n * turn["prompt_n"]
-            + (
-                0
-                if pair[side].is_sentinel
-                else 1000 / pair[side].tok_per_s * (turn["predicted_n"] - 1)
+    plain = meaning_of([*map(str, command[1:])]).of_target
+    ours = theirs = prefill_s = 0.0
+    with on_a_shared_core(command) as own, on_a_shared_core([command[0], *plain]) as baseline:
+        for request in map(json.loads, Path(LOG).read_text().splitlines()):
+            recorded = request.pop("recorded")["timings"]
+            same_length = request | {"max_tokens": recorded["predicted_n"], "ignore_eos": True}
+            for server in [baseline] if is_the_recorded_setting else [baseline, own]:
+                if cached := server.encode_chat(request)[: recorded["cache_n"]]:
+                    server.complete(cached, 1, cache_prompt=True)
+            with ThreadPoolExecutor() as threads:
+                ahead = threads.submit(
+                    own.timed, request if is_the_recorded_setting else same_length
+                )
+                time.sleep(0.05)  # in step, one would find the weights in the CPU's cache
+                both = baseline.timed(same_length), ahead.result()
+            if is_the_recorded_setting:
+                counts = ("prompt_n", "predicted_n", "draft_n", "draft_n_accepted")
+                assert [*map(both[1][1].get, counts)] == [*map(recorded.get, counts)]
+            theirs, ours = theirs + both[0][0], ours + both[1][0]
+            prefill_s += sum(
+                s * t["prompt_ms"] / (t["prompt_ms"] + t["predicted_ms"]) for s, t in both
             )
-            for pair, turn in zip(pairs, recorded, strict=True)
-        )
-
-    records = [record for pair in pairs for record in pair]
-    prefill_s = sum(record.prompt_ms for record in records) / 1000
-    return 1 - ms(0) / ms(1), prefill_s, sum(record.predicted_ms for record in records) / 1000
+    return 1 - ours / theirs, prefill_s, ours + theirs - prefill_s
 
 
-def tune(lab, command, recorded, runs):
+class OnACpuClock(Client):
+    def __init__(self, process):
+        super().__init__(process.port, timeout=600)
+        self.process = process
+
+    def timed(self, request):
+        """Its CPU seconds, and the server's own timings."""
+        before = CpuClocks.of(self.process.family()).cpu_ms
+        timings = self._ask(CHAT, request)["timings"]
+        return (CpuClocks.of(self.process.family()).cpu_ms - before) / 1000, timings
+
+
+@contextmanager
+def on_a_shared_core(command):
+    core = max(os.sched_getaffinity(0))
+    process = ServerProcess([*map(str, command), "--host", "127.0.0.1"], [core])
+    try:
+        process.wait_until(Client(process.port).is_healthy, 600, print)
+        yield OnACpuClock(process)
+    finally:
+        process.stop()
+
+
+def tune(lab, command, runs):
     saved = {}
     for k in TUNED_K:
-        saved[k], *seconds = replay(lab, [*command[:-1], k], recorded)
+        saved[k], *seconds = replay([*command[:-1], k], is_the_recorded_setting=False)
         print(f"k = {k}: {saved[k]:+.1%}", flush=True)
     saved[0] = 0
     for _ in range(runs):
@@ -150,15 +182,23 @@ def tune(lab, command, recorded, runs):
         print(f"{found['outcome']} to k = {k} in {took:.0f} s, {lost:.1%} slower than the best")
 
 
-def main(name, runs=3):
+def main(name, runs=3, folder=None):
     command, turns, longest = case(name)
+    kept = folder and Path(folder, f"{name}.jsonl").absolute()
     with scratch_lab() as lab:
-        recorded = record(command, turns, longest)
+        if kept and kept.exists():
+            shutil.copy(kept, LOG)
+        else:
+            record(command, turns, longest)
+        if kept:
+            shutil.copy(LOG, kept)
+        rows = map(json.loads, Path(LOG).read_text().splitlines())
+        recorded = [row["recorded"]["timings"] for row in rows]
         depth = recorded[-1]["prompt_n"] + recorded[-1]["cache_n"]
         print(f"{turns} turns, to a depth of {depth:,} tokens", flush=True)
         if name == "tune":
-            return tune(lab, command, recorded, int(runs))
-        truth, prefill_s, decoding_s = replay(lab, command, recorded)
+            return tune(lab, command, int(runs))
+        truth, prefill_s, decoding_s = replay(command)
         print(
             f"replayed: {truth:+.1%}, in {prefill_s:.0f} s of prefill, {decoding_s:.0f} of decoding"
         )

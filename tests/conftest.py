@@ -59,7 +59,7 @@ def own_processes(monkeypatch):
     monkeypatch.setenv("SPECDEC_TEST_PID", str(os.getpid()))
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/own_processes"), prepend=os.pathsep)
     monkeypatch.setattr(running_servers, "_every_process", lambda: psutil.Process().children(True))
-    monkeypatch.setattr(running_servers, "_in_a_virtual_machine", lambda: iter(()))
+    monkeypatch.setattr(running_servers, "in_a_virtual_machine", lambda: iter(()))
 
 
 @pytest.fixture

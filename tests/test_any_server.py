@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import pytest
 from pytest_specdec.analysis.output.lossless import judge
 from pytest_specdec.engines.shared.openai_stream import read_stream
 from pytest_specdec.records import Audit, Divergence
-from tests.support.engines import text_urls
+from tests.support.engines import install, text_urls
+from tests.support.lab import is_running
 from tests.support.standin_openai import CAPTURE
 
 
@@ -32,7 +34,7 @@ def test_equal_text_passes_and_the_answer_says_what_is_unknown(lab):
     assert lab.own()["lossless"] == "identical"
     assert lab.own()["time_saved_ci"] is not None
     assert lab.own()["alpha"] is None
-    assert "Nothing shows whether speculation is on" in output
+    assert "Nothing shows whether other requests ran" in output
 
 
 def test_a_gain_counts_though_no_draft_could_be_counted(lab):
@@ -143,3 +145,64 @@ def test_how_often_replies_that_part_at_a_known_rate_are_convicted(rate, least, 
         return judge(audits, [], len(audits)).verdict
 
     assert least <= np.mean([verdict() == "lossy" for _ in range(500)]) <= most
+
+
+def launched(lab, program, **truth):
+    lab.prompts(12)
+    return install(lab, "text", "standin_openai", program, **{"rounding": 0} | truth)
+
+
+def starts(lab):
+    return {start["said"] for start in lab.journal("start", "text/bin")}
+
+
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        ("sglang", "serve --model-path m --speculative-algorithm NGRAM --speculative-num-steps=3"),
+        ("sglang", "serve --config engine.yaml --speculative-algorithm NGRAM --port 30000"),
+        ("trtllm-serve", "m --extra_llm_api_options engine.yaml"),
+    ],
+)
+def test_one_command_of_a_known_server_gives_its_acceptance(lab, program, words):
+    kept = "max_batch_size: 7\n"
+    speculation = "speculative_config: {decoding_type: NGram}\n" * (program != "sglang")
+    Path("engine.yaml").write_text(kept + speculation)
+    status, output = lab.check("--max-tokens", 24, "--", launched(lab, program), *words.split())
+    assert status == 0, output
+    assert lab.own()["lossless"] == "identical"
+    assert 0.2 < lab.own()["alpha_pooled"] < 0.8
+    baseline, own = sorted(starts(lab), key=lambda said: "speculative" in said)[
+        :: len(starts(lab)) - 1
+    ]
+    assert "speculative" not in baseline
+    assert "speculative" in own
+    assert (kept in baseline) == ("engine.yaml" in words)
+    assert "30000" not in own
+    assert Path("engine.yaml").read_text() == kept + speculation
+
+
+def test_a_threshold_of_acceptance_is_lossy_by_design(lab):
+    words = "serve --speculative-algorithm EAGLE --speculative-accept-threshold-single 0.5"
+    assert lab.check("--max-tokens", 24, "--", launched(lab, "sglang"), *words.split())[0] == 1
+    assert "lossy-by-design" in lab.kinds()
+
+
+def test_any_two_commands_are_checked_compared_and_gated(lab):
+    plain = f"{launched(lab, 'server')} --port {{port}}"
+    drafting = f"{plain} --draft-model"
+    assert lab.check("--baseline-command", plain, "--", drafting)[0] == 0
+    assert lab.own()["lossless"] == "identical"
+    status, output = lab.check("--", plain, "--", drafting, command="versus")
+    assert status == 0, output
+    lossy = install(lab, "new", "standin_openai", "server", fault="accepts every draft", rounding=0)
+    new = f"{lossy} --port {{port}} --draft-model"
+    assert lab.check("--against", drafting, "--budget", "20s", "--", new, command="gate")[0] == 1
+    assert lab.read("gate.json")["cells"][-1]["cause"] == "output"
+    assert not any(is_running(start["pid"]) for start in lab.journal("start", "text/bin"))
+
+
+def test_a_command_that_takes_no_port_is_told_so(lab):
+    status, output = lab.check("--baseline-command", "server", "--", "server", "--draft")
+    assert status == 4
+    assert "Write {port}" in output

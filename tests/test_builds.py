@@ -4,6 +4,8 @@ import hashlib
 import io
 import json
 import os
+import re
+import subprocess
 import tarfile
 import zipfile
 
@@ -18,7 +20,7 @@ from pytest_specdec.jobs.bisect import builds_between
 from pytest_specdec.machine import device
 from pytest_specdec.models.source import Model
 from pytest_specdec.report.words.warnings import unused_vectors
-from tests.support.lab import CELL, write_gguf, write_standin
+from tests.support.lab import CELL, ROOT, write_gguf, write_standin
 from tests.support.web import file_server
 
 # The names in llama.cpp's release workflow.
@@ -309,3 +311,17 @@ def test_experts_on_the_cpu_take_no_room_on_the_gpu(tmp_path):
     model = Model.open([write_gguf(tmp_path / "m.gguf", tensors=("attn", "ffn_up_exps"))])
     needed = memory_needed([model], Arguments(["-cmoe"]), True)
     assert needed.host == pytest.approx(1.05 * model.bytes / 2)
+
+
+def test_a_stable_release_stands_for_the_build_that_it_names(publish, tmp_path):
+    publish(7, "llama-b7/llama-server")
+    (tmp_path / "site/tag.txt").write_text("b7\n")
+    url = f"{os.environ['SPECDEC_GITHUB_API']}/tag.txt"
+    release = {"assets": [{"name": "nightly-tag.txt", "browser_download_url": url}]}
+    (tmp_path / "site/repos/ggml-org/llama.cpp/releases/tags/v0.3.0").write_text(
+        json.dumps(release)
+    )
+    assert find_build("github:v0.3.0", tmp_path).name == "github:b7"
+    for workflow in (ROOT / "examples/workflows").glob("*.yml"):
+        for command in re.findall(r"tr -cd '.*?'", workflow.read_text()):
+            assert subprocess.check_output(command, shell=True, input=b"v0.3.0\r\n") == b"v0.3.0"

@@ -61,7 +61,7 @@ def test_a_model_of_llama_swap_that_another_program_serves_is_named_as_left_out(
     status, output = gate(lab, "--llama-swap", "swap.yaml")
     assert status == 0
     assert verdicts(lab) == {"chat-solo": "unchanged"}
-    assert "speech was not gated" in output
+    assert "speech was left out" in output
 
 
 def test_under_pytest_speculation_that_is_not_there_is_skipped(lab):

@@ -18,7 +18,7 @@ from pytest_specdec.engines.llamacpp import read_log
 from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.locate import find_build
 from pytest_specdec.engines.llamacpp.own.swap import Swap
-from pytest_specdec.jobs.gate_models import models_to_gate
+from pytest_specdec.jobs.every_model import models_in
 from pytest_specdec.jobs.options import Options
 from pytest_specdec.machine.process import ServerProcess
 from pytest_specdec.prompts.files import read_prompt_file
@@ -300,7 +300,7 @@ def test_a_llama_swap_file_is_parsed_once_for_all_its_models(lab, monkeypatch, c
     path = lab.folder / "swap.yaml"
     path.write_text(json.dumps({"models": models}))
     options = Options(server="build", against="build")
-    assert models_to_gate({"llama_swap": "swap.yaml"}, options) == (list(models), {})
+    assert models_in({"llama_swap": "swap.yaml"}, options) == (list(models), {})
     assert len(parsed) == 1
     assert "model 1 of 9" in capsys.readouterr().err
     path.write_text(json.dumps({"models": {"edited": models["m0"]}}))

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_specdec.engine import Place
 from pytest_specdec.engines.llamacpp.build import Build
+from pytest_specdec.engines.llamacpp.own.unit import unit_command
 from pytest_specdec.errors import BrokenBuildError, ServerError, SuiteError
 from pytest_specdec.machine.process import ServerProcess
 from tests.support.lab import DRAFTING, PLAIN, is_running, wait_for, write_gguf
@@ -288,3 +289,34 @@ def test_a_builds_path_after_a_space_leaves_pytests_root_where_it_was(lab, tmp_p
     )
     assert f"rootdir: {lab.folder}" in output
     assert status == 0
+
+
+def test_a_service_is_split_as_systemd_splits_it(lab, monkeypatch):
+    monkeypatch.setenv("HOME", str(lab.folder))
+    unit = Path("share/systemd/user/llama.service")
+    edits = Path(".config/systemd/user/llama.service.d")
+    for folder in (unit.parent, edits):
+        folder.mkdir(parents=True)
+    unit.write_text("[Service]\nExecStart=old\n")
+    start = r"""server -ot blk\.\d+=CPU -a %n --x "a \"b\"" c\sd $$1"""
+    (edits / "override.conf").write_text(f"[Service]\nExecStart=\nExecStart={start}\n")
+    words = ["server", "-ot", r"blk\.\d+=CPU", "-a", "llama.service", "--x", 'a "b"', "c d", "$1"]
+    assert unit_command(unit).words == words
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("llama.container", "[Container]\nImage=llama.cpp"),
+        ("llama@.service", "[Service]\nExecStart=server -m %i.gguf"),
+        ("llama.service", "[Service]\nExecStart=server -a \\x41"),
+    ],
+)
+def test_a_form_that_we_cannot_read_exactly_points_to_running(lab, name, text):
+    Path(name).write_text(text)
+    with pytest.raises(SuiteError, match="use --running"):
+        launchers(name)
+
+
+def test_faked_acceptance_is_lossy_by_design(lab):
+    assert "lossy-by-design" in findings(launchers([*DRAFTING, "--spec-synth-len", "3"])[1])

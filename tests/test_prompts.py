@@ -75,7 +75,7 @@ def test_spec_bench_rows_and_chat_logs(tmp_path):
         ("p.csv", "prompt,max_tokens,Max Tokens\na,1,2", "two `max_tokens` columns"),
         ("p.jsonl", '{"prompt": "a", "Prompt": "b"}', "two values for `prompt`"),
         ("p.jsonl", LINES + '{"text": "x"}', "line 3: it needs a `prompt`"),
-        ("p.csv", 'prompt,max_tokens\na,"1,200"', "line 2: max_tokens is '1,200'"),
+        ("p.csv", 'prompt,max_tokens\na,"1,2345"', "line 2: max_tokens is '1,2345"),
         ("p.jsonl", '{"prompt": "a", "temperature": NaN}', "temperature is a number"),
         ("p.jsonl", '{"messages": [{"role": "user.", "content": "a"}]}', "is no role"),
         ("p.jsonl", '{"prompt": 3}', "expected text"),
@@ -255,3 +255,37 @@ def test_the_heuristic_is_within_two_percent_of_exhaustive_search(seed, size, co
         found = diversity.mean_similarity(vectors[diversity.select(vectors, count)])
     assert found <= best + 0.02 * abs(best)
     assert diversity.mean_similarity(vectors[diversity.select(vectors, count)]) == best
+
+
+@pytest.mark.parametrize("written", ["1.200", "1,200", "1 200", "1200", "1200,0"])
+def test_a_count_may_have_its_thousands_marked(tmp_path, written):
+    assert read(tmp_path, "p.csv", f"prompt;max_tokens\na;{written}\n")[0].own_limit == 1200
+
+
+@pytest.mark.parametrize(
+    "text", ['[\n{"prompt":"a"},\n{"prompt":"b"}]', '["a", "b"]\n', '[\n "a",\n "b"]']
+)
+def test_a_json_array_is_one_under_any_name(tmp_path, text):
+    assert [prompt.text for prompt in read(tmp_path, "p.txt", text)] == ["a", "b"]
+
+
+def test_an_empty_prompt_is_called_empty(tmp_path):
+    with pytest.raises(PromptError, match="line 1: its `prompt` is empty"):
+        read(tmp_path, "p.jsonl", '{"id": "a", "prompt": ""}')
+
+
+def test_a_recorded_request_keeps_the_reply_that_it_has_begun(tmp_path):
+    chat = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "{"}]}
+    rows = json.dumps(chat | {"recorded": {"arrived": 1}}), json.dumps(chat)
+    assert [len(read(tmp_path, "p.jsonl", row)[0].messages) for row in rows] == [2, 1]
+
+
+def test_an_image_in_a_tools_result_is_kept(tmp_path):
+    image = {"type": "image", "source": {"media_type": "image/png", "data": "AA=="}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+    row = {
+        "messages": [{"role": "user", "content": [result]}],
+        "recorded": {"route": "/v1/messages"},
+    }
+    (message,) = read(tmp_path, "p.jsonl", json.dumps(row))[0].request["messages"]
+    assert message["content"][0]["image_url"] == {"url": "data:image/png;base64,AA=="}

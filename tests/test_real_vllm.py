@@ -10,6 +10,7 @@ import pytest
 from pytest_specdec.engine import Request
 from pytest_specdec.engines.vllm.remote import Remote
 from pytest_specdec.measure.forks import ForkPoint, toss
+from pytest_specdec.prompts.routes import MESSAGES, RESPONSES
 from pytest_specdec.suite.cells import Source
 from tests.support import real_vllm
 from tests.support.lab import serving
@@ -75,3 +76,44 @@ class TestRunningServers:
         request = Request(ids=server.encode(ASKED[0]), max_tokens=2, greedy=True)
         place = ForkPoint(replace(request, pattern=r"[^\x01]"), range(1, 13), has_draft=True)
         assert {True, False} <= set(toss(server, place, needs_draft=True)[0])
+
+
+def with_the_default_prompts(lab, verb, *words):
+    status, output = lab.specdec(verb, "--out", lab.out, "--max-tokens", 6, *words)
+    lost = [row for path in lab.out.rglob("errors.jsonl") for row in path.read_text().splitlines()]
+    assert not lost, output
+    return status, output
+
+
+def test_versus_runs(lab, plain):
+    words = ["--budget", "200s", "--", *plain, "--", *plain, *NGRAM]
+    assert with_the_default_prompts(lab, "versus", *words)[0] == 0
+    assert lab.cells()["second"]["traffic_time_saved"] is not None
+
+
+def test_tune_runs(lab, plain):
+    words = ["--budget", "4m", "--k", 2, "-k", "ngram-k2", "--", *plain, *NGRAM]
+    assert with_the_default_prompts(lab, "tune", *words)[0] == 0
+    assert lab.read("tune.json")["targets"][0]["winner"]
+
+
+def test_a_gate_does_not_hold_an_install_against_itself(lab, plain):
+    words = ["--against", PROGRAM, "--budget", "6m", "--", *plain, *NGRAM]
+    status, output = with_the_default_prompts(lab, "gate", *words)
+    assert status in (0, 5), output
+    assert lab.read("gate.json")["cells"][-1]["steps"]
+
+
+def test_a_recorded_request_is_read_by_its_own_route(plain):
+    request = {"system": "Be brief.", "messages": [{"role": "user", "content": "hi"}]}
+    with serving(*plain, "--enable-scale-out") as url:
+        server = Remote(url, Source(url=url), None)
+        for route, original in [
+            (MESSAGES, request | {"max_tokens": 4}),
+            (RESPONSES, {"input": "hi"}),
+        ]:
+            ids = server.encode_original(route, original)
+            assert "user: hi" in server.decode(ids)
+            asked = Request(ids=ids, chat={}, route=route, original=original, max_tokens=3)
+            assert server.generate(asked).depth == len(ids)
+        assert server.detours() == []

@@ -1,5 +1,7 @@
 """A router's models, and the parts of presets and llama-swap files that name or change one."""
 
+import subprocess
+import threading
 import tomllib
 from pathlib import Path
 
@@ -7,8 +9,14 @@ import pytest
 
 from pytest_specdec.engines.llamacpp.own import swap
 from pytest_specdec.engines.llamacpp.own.preset import Preset
+from pytest_specdec.engines.llamacpp.own.remote import Remote, is_llama_server
+from pytest_specdec.engines.llamacpp.own.swap import Swap
+from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.errors import SuiteError
-from tests.support.lab import write_gguf
+from pytest_specdec.machine.process import free_port
+from pytest_specdec.suite.cells import Source
+from tests.support import standin
+from tests.support.lab import PLAIN, wait_for, write_gguf
 from tests.support.setups import arguments, findings, launchers
 from tests.test_sources import FLAGS
 
@@ -152,3 +160,60 @@ def test_on_windows_a_quoted_path_loses_its_quotes_and_keeps_its_backslashes(tmp
         "--kwargs",
         '{"a": 1}',
     ]
+
+
+@pytest.mark.parametrize("beside", ["mtp-weights", "dflash-a", "weights-Q4_0"])
+def test_a_folder_that_builds_read_differently_points_to_running(router, beside):
+    write_gguf(f"shelf/seeing/{beside}.gguf")
+    with pytest.raises(SuiteError, match="use --running"):
+        launchers(ROUTER, model="seeing")
+    assert "shelved.gguf" in arguments(launchers(ROUTER, model="shelved")[0])
+
+
+def test_patch_takes_the_diff_of_a_llama_swap_file(lab):
+    path = Path("swap.yaml")
+    path.write_text(
+        "macros:\n  spec: --spec-type ngram-simple\nmodels:\n  other:\n    cmd: x ${spec}\n"
+        "  coder:\n    cmd: |\n      llama-server --port ${PORT}\n      # -md old.gguf\n"
+        "      ${spec} -md a.gguf\n    env:\n      - LLAMA_ARG_SPEC_DRAFT_P_MIN=1\n      - A=1\n"
+    )
+    changes = {"--spec-type": "ngram-mod", "-md": None, "--spec-draft-p-min": "0.5"}
+    diff = Swap(path, "coder").typed(FLAGS).diff(changes)
+    subprocess.run(
+        ["git", "apply", "-p0", "--unidiff-zero"], input=f"{diff}\n".encode(), check=True
+    )
+    typed = Swap(path, "coder").typed()
+    assert " ".join(typed.words[3:]) == "--spec-type ngram-mod --spec-draft-p-min 0.5"
+    assert typed.env == {"A": "1"}
+    assert Swap(path, "other").typed().words == ["x", "--spec-type", "ngram-simple"]
+
+
+@pytest.mark.parametrize("line", ["\xa0\xa0coder:", "  coder:\xa0"])
+def test_a_no_break_space_in_the_layout_is_named_with_its_line(lab, line):
+    Path("swap.yaml").write_text(f"models:\n{line}\n    cmd: llama-server\n", "utf-8")
+    with pytest.raises(SuiteError, match="line 2 has a no-break space"):
+        Swap(Path("swap.yaml"), "coder")
+
+
+def test_behind_llama_swap_the_servers_own_routes_go_under_its_name(lab):
+    model, port = standin.Model({}, lab.folder, PLAIN), free_port()
+
+    def swap(path, request):
+        own = path.removeprefix("/upstream/coder")
+        if path == "/running":
+            return 200, {"running": []}
+        return model.answer(own, request) if own != path or "/v1/" in path else (404, "no")
+
+    threading.Thread(target=standin.serve, args=(port, swap), daemon=True).start()
+    wait_for(lambda: Transport(f"http://127.0.0.1:{port}").is_healthy("/running"))
+    source = Source(url=f"http://127.0.0.1:{port}", model="coder")
+    assert is_llama_server(source)
+    assert Remote(source.url, source, None).encode("a")
+
+
+def test_check_takes_every_model_of_a_file(lab):
+    lab.prompts(3)
+    section = "model = target.gguf\nspec-type = ngram-simple\n"
+    Path("models.ini").write_text(f"[first]\n{section}[second]\n{section}c = 999\n")
+    assert lab.check("--preset", "models.ini", "--server", "build")[0] == 0
+    assert all(lab.cells()[f"{name}-own"]["traffic_time_saved"] for name in ("first", "second"))

@@ -14,7 +14,7 @@ from pytest_specdec.errors import SuiteError
 from pytest_specdec.known import OUR_LABEL
 from pytest_specdec.machine import running_servers
 from pytest_specdec.machine.process import ServerProcess, free_port
-from pytest_specdec.machine.running_servers import _in_a_virtual_machine
+from pytest_specdec.machine.running_servers import in_a_virtual_machine
 from tests.support import engines
 from tests.support.lab import DRAFTING, PLAIN, wait_for
 from tests.support.setups import launchers, write_script
@@ -137,7 +137,9 @@ def test_a_container_is_ours_by_its_label(lab, monkeypatch, labels, is_theirs):
     write_script("docker", f"echo 'specdec-1 llama.cpp:server run labels:{labels}'")
     monkeypatch.setenv("PATH", str(lab.folder))
     monkeypatch.setattr(running_servers.platform, "release", lambda: "microsoft")
-    assert list(_in_a_virtual_machine()) == ["the container specdec-1"] * is_theirs
+    assert (
+        list(in_a_virtual_machine()) == [("specdec-1", str(Path("docker").absolute()))] * is_theirs
+    )
 
 
 def test_a_server_that_a_daemon_started_for_us_is_ours(start):

@@ -123,3 +123,12 @@ def test_cuda_visible_devices(nvml, monkeypatch, setting, cards):
 def test_cudas_order_is_not_taken_for_nvmls(nvml, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert nvidia.cards_named(["NVIDIA b", "NVIDIA a"]) == ["b", "a"]
+
+
+def test_a_mig_instance_stands_for_its_card(nvml):
+    nvml(
+        DeviceGetMaxMigDeviceCount=lambda card: 1,
+        DeviceGetMigDeviceHandleByIndex=lambda card, index: f"part-of-{card}",
+        DeviceGetUUID=lambda own: f"MIG-{own}" if "part" in own else f"GPU-{own}",
+    )
+    assert nvidia.visible_cards("MIG-part-of-b") == nvidia.visible_cards("MIG-GPU-b/1/0") == ["b"]

@@ -6,9 +6,9 @@ import shlex
 import pytest
 
 from pytest_specdec.engines.shared.openai_stream import read_stream
+from pytest_specdec.engines.shared.python_server import likely_cause
 from pytest_specdec.engines.vllm import counters, samplers
 from pytest_specdec.engines.vllm.arguments import Arguments
-from pytest_specdec.engines.vllm.launched import likely_cause
 from pytest_specdec.engines.vllm.replies import reply_of, with_counts
 from tests.support import catalogue, engines
 from tests.support.engines import DRAFTING, PLAIN, install, vllm_urls
@@ -136,7 +136,7 @@ def test_a_server_that_doesnt_start_gives_its_cause(few):
     install(few, last_words="ValueError: No available memory for the cache blocks.")
     status, output = few.check("--", *DRAFTING)
     assert status == 4
-    assert "Lower --max-model-len" in output
+    assert "It ran out of memory. Lower its context" in output
 
 
 @pytest.mark.parametrize(
@@ -223,3 +223,23 @@ def sample():
 @pytest.mark.parametrize(("fault", "path"), list(sample()))
 def test_no_fault_passes_and_no_sound_server_fails(lab, fault, path):
     assert engines.run(lab, fault, path) not in (catalogue.FALSE_PASS, catalogue.FALSE_ALARM)
+
+
+def test_tools_stay_in_the_prompt_of_a_server_that_picks_none(few):
+    install(few, samplers=GREEDY, refuses_tools=True)
+    few.prompts(2, {"prompt": "a", "tools": [{"type": "function", "function": {"name": "f"}}]})
+    assert few.check("--", *DRAFTING)[0] == 0
+    assert few.own()["n"] == 3
+    assert "llama" not in few.printed
+    assert "--chat-template-file" not in few.printed
+
+
+def test_requests_for_an_adapter_never_go_to_its_base_model(few):
+    install(few, samplers=GREEDY, adapters=[{"id": "sql", "parent": "model"}])
+    few.prompts(0, {"model": "sql", "messages": [{"role": "user", "content": "a"}]})
+    status, output = few.check("--", *DRAFTING)
+    assert status == 4
+    assert "the adapter sql" in output
+    before = len(few.journal("asked", "env/bin"))
+    assert few.check("--model", "sql", "--", *DRAFTING)[0] == 0
+    assert {own["model"] for own in few.journal("asked", "env/bin")[before:]} == {"sql"}

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -168,3 +169,9 @@ def test_a_bad_command_is_refused_with_its_cause(folder, command, cause):
     (folder / "aliases.yaml").write_text("all:\n  a0: &a0 x\n" + "".join(levels))
     with pytest.raises(SuiteError, match=cause):
         launchers(folder, command=command)
+
+
+def test_a_containers_config_is_read_through_its_mount(tmp_path):
+    (tmp_path / "serve.yaml").write_text("max_num_seqs: 7")
+    words = f"docker run -p 8000:8000 -v {tmp_path}:/c vllm/vllm-openai m --config /c/serve.yaml"
+    assert Command.typed(words.split(), Path()).slots == 7

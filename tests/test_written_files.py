@@ -112,7 +112,7 @@ def test_a_container_gets_a_copy_mounted(lab, tmp_path_factory):
 
 def test_vllm_goes_without_its_log_and_profile(lab):
     typed = "vllm serve m --log-config-file=a --profiler-config.torch_profiler_dir b --seed 1"
-    words = Command.typed(typed.split(), lab.folder).runnable(lab.folder)[0]
+    words = Command.typed(typed.split(), lab.folder).invocation().words
     assert " ".join(words) == "vllm serve m --seed 1 --host 127.0.0.1 --port {port}"
 
 

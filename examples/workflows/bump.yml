@@ -20,8 +20,8 @@ jobs:
           submodules: true
       - id: builds
         run: |
-          echo "old=github:$(git show HEAD^:LLAMA_VERSION | tr -cd 'b0-9')" >> "$GITHUB_OUTPUT"
-          echo "new=github:$(tr -cd 'b0-9' < LLAMA_VERSION)" >> "$GITHUB_OUTPUT"
+          echo "old=github:$(git show HEAD^:LLAMA_VERSION | tr -cd 'bv.0-9')" >> "$GITHUB_OUTPUT"
+          echo "new=github:$(tr -cd 'bv.0-9' < LLAMA_VERSION)" >> "$GITHUB_OUTPUT"
       # pytest-specdec as a submodule. OWNER/pytest-specdec@REF works as well.
       - uses: ./pytest-specdec
         with:

@@ -18,7 +18,7 @@ jobs:
         with:
           submodules: true
       - id: builds
-        run: echo "old=github:$(tr -cd 'b0-9' < LLAMA_VERSION)" >> "$GITHUB_OUTPUT"
+        run: echo "old=github:$(tr -cd 'bv.0-9' < LLAMA_VERSION)" >> "$GITHUB_OUTPUT"
       # pytest-specdec as a submodule. OWNER/pytest-specdec@REF works as well.
       - uses: ./pytest-specdec
         with:

@@ -1,5 +1,6 @@
 """specdec check."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ _BUDGET_S = 300
 @click.command(cls=sources.TakesCommand)
 @sources.source_options
 @sources.traffic_options
-@common.budget_option("How long to measure [5m, and 3m with --health].")
+@common.budget_option("How long to measure [5m for each model, and 3m with --health].")
 @click.option(
     "--depth",
     type=click.IntRange(16),
@@ -55,21 +56,20 @@ def check(
     from pytest_specdec.jobs.options import Options
     from pytest_specdec.jobs.publish import conclude_run
     from pytest_specdec.jobs.session import Session
-    from pytest_specdec.suite import cells_of, parse_suite
+    from pytest_specdec.suite import cells_of
 
     if not (target := sources.target_from(given)):
-        raise click.UsageError("Give your server: specdec check -- llama-server -m model.gguf ...")
+        raise click.UsageError(
+            "Give your server: specdec check --running, or specdec check -- COMMAND"
+        )
     measure = {"servers": servers, "resync_every": 1}
     tables = sources.traffic_tables(prompts, max_tokens) | {"measure": measure}
-    suite = parse_suite({"name": target["name"], "target": target, **tables}, Path.cwd(), "check")
-    suite = common.with_seed(suite, seed)
-    out = out or Path("reports") / f"check-{folder_name(suite.name)}"
-    options = Options(
-        out=out,
-        budget=budget or (None if health else _BUDGET_S),
-        asked=common.asked(),
-        detail=common.is_verbose(),
-        **given,
+    options = Options(asked=common.asked(), detail=common.is_verbose(), **given)
+    suite = common.with_seed(sources.suite_of(target, tables, options), seed)
+    options = replace(
+        options,
+        out=out or Path("reports") / f"check-{folder_name(suite.name)}",
+        budget=budget or (None if health else _BUDGET_S * len(suite.target)),
     )
     cells, interrupted = cells_of(suite, "health" if health else "final"), False
     with open_job(suite, options) as job:
@@ -77,17 +77,18 @@ def check(
         session.prepare(announce=False)
         job.screen.say("specdec: starting your server, with and without speculation")
         try:
-            session.result(cells[-1])
+            for cell in cells:
+                session.result(cell)
         except KeyboardInterrupt:
             interrupted = True
         summary, text = conclude_run(suite, options)
-    if not summary or any(result.entry.state == "unfinished" for result in summary.cells):
+    if not summary or all(result.entry.state == "unfinished" for result in summary.cells):
         click.echo(common.NOTHING_KNOWN, err=True)
         raise SystemExit(INTERRUPTED)
-    baseline, cell = summary.cells
-    if summary.outcome is Outcome.NOT_MEASURED:
+    baseline, own, *_ = summary.cells
+    if summary.outcome is Outcome.NOT_MEASURED and len(suite.target) == 1:
         raise SpecdecError(
-            "\n".join([f"Your server can't be measured: {baseline.reason}", *map(str, cell.faults)])
+            "\n".join([f"Your server can't be measured: {baseline.reason}", *map(str, own.faults)])
         )
     click.echo(text)
     raise SystemExit(summary.outcome.exit_status() or INTERRUPTED * interrupted)

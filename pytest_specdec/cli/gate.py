@@ -2,18 +2,16 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from pytest_specdec.cli import common, sources
 from pytest_specdec.errors import UNDECIDED_STATUS, BuildError, UnreachableError
-from pytest_specdec.shell import command_line, folder_name, inert, slug
-from pytest_specdec.suite import Suite, parse_suite
+from pytest_specdec.machine.process import PORT
+from pytest_specdec.registry import ANY_SERVER
+from pytest_specdec.shell import command_line, folder_name, inert
 from pytest_specdec.suite.cells import with_baselines
-
-if TYPE_CHECKING:
-    from pytest_specdec.jobs.options import Options
 
 SKIP = 125  # to git bisect
 ABORT = 128
@@ -30,7 +28,11 @@ def _abort_on_bad_input(ctx: click.Context, _: click.Parameter, value: bool) -> 
 @sources.traffic_options
 @common.suite_option
 @common.option("server", help="The new build: a path, conda:9222 or github:b9222 [the command's].")
-@common.option("against", required=True, help="The old build, or a stored results folder.")
+@common.option(
+    "against",
+    required=True,
+    help="The old build, a stored results folder, or a command with {port}.",
+)
 @common.seed_option
 @common.out_option
 @common.data_option
@@ -91,7 +93,9 @@ def gate(
             "A suite sets its own prompts. Leave out --prompts and --max-tokens."
         )
     options = Options(asked=common.asked(), detail=common.is_verbose(), **given)
-    settings = _own_suite(target, tables, options) if target else common.named_suite(suite)
+    if target and PORT in str(options.against):  # the old side is a whole command
+        tables["engine"] = ANY_SERVER
+    settings = sources.suite_of(target, tables, options) if target else common.named_suite(suite)
     if target and not options.out:
         options = replace(options, out=Path("reports") / f"gate-{folder_name(settings.name)}")
     changes = {key: value for key, value in (("health", health), ("tolerance", tolerance)) if value}
@@ -120,23 +124,6 @@ def gate(
     # To git, a build that can't be judged is skipped, and not bad.
     is_judged = summary.outcome.is_failure and any(cell.status == "ok" for cell in summary.cells)
     raise SystemExit(SKIP if bisect_run and status and not is_judged else status)
-
-
-def _own_suite(target: dict[str, Any], tables: dict[str, Any], options: "Options") -> Suite:
-    from pytest_specdec.jobs.gate_models import models_to_gate
-
-    data = {"name": target["name"], "target": target, **tables}
-    file: dict[str, str] = {key: target[key] for key in ("preset", "llama_swap") if key in target}
-    if file and "model" not in target:
-        models, refusals = models_to_gate(file, options)
-        (path,) = file.values()
-        data["name"] = slug(Path(path).name)
-        data["target"] = [{"name": name[-80:], "model": name, **file} for name in models]
-        if refusals:
-            data["note"] = " ".join(
-                f"{name} was not gated. {why}" for name, why in refusals.items()
-            )
-    return parse_suite(data, Path.cwd(), "gate")
 
 
 @click.command()

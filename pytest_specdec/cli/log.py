@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @click.argument("file")
 @click.option("--baseline", metavar="OTHER", help="A log of the same model without speculation.")
 @click.option("--model", help="Only the models with this in their name, of a log with several.")
+@sources.running_option
 @common.budget_option("How long to measure COMMAND, at most [5m].", default="5m")
 @common.option("out", type=Path, help="A folder for log.json.")
 def log(
@@ -27,7 +28,7 @@ def log(
     model: str | None,
     budget: float,
     out: Path | None,
-    command: list[str],
+    **given: Any,
 ) -> None:
     """What does llama-server's log say? FILE may be - for a pipe, which Ctrl-C ends.
 
@@ -38,16 +39,17 @@ def log(
     from pytest_specdec.report.answers.log import log_json, log_opening
     from pytest_specdec.report.pages.screen import opening_text
 
-    if baseline and command:
-        raise click.UsageError("Give --baseline or -- COMMAND, not both.")
+    target = sources.target_from(given)
+    if baseline and target:
+        raise click.UsageError("Give --baseline or your server's command, not both.")
     if file == baseline == PIPE:
         raise click.UsageError("Only one log can come from the pipe. Save the other in a file.")
     other = LogReading(baseline, model, Terminal()).tally() if baseline else None
     reading = LogReading(file, model, Terminal())
     tally, saving, trouble = reading.tally(), None, None
     try:
-        if other or command:
-            saving = _saving(tally, other, command, budget)
+        if other or target:
+            saving = _saving(tally, other, target or {}, budget)
     except SpecdecError as error:  # what the log shows by itself still stands
         trouble = error
     click.echo(opening_text(log_opening(tally, saving)))
@@ -73,7 +75,9 @@ def _write(path: Path, text: str) -> None:
         raise SpecdecError(f"Can't write {path}: {error.strerror}. Give another --out.") from error
 
 
-def _saving(tally: "Tally", other: "Tally | None", command: list[str], budget: float) -> "Saving":
+def _saving(
+    tally: "Tally", other: "Tally | None", target: dict[str, Any], budget: float
+) -> "Saving":
     from pytest_specdec.analysis.logs.saving import against_a_log, against_probes
 
     if other and other.whole.drafted:
@@ -89,7 +93,7 @@ def _saving(tally: "Tally", other: "Tally | None", command: list[str], budget: f
     else:
         from pytest_specdec.jobs.log_probes import probed
 
-        pairs = probed(command, [record.depth for record in tally.records], budget)
+        pairs = probed(target, [record.depth for record in tally.records], budget)
         saving = against_probes(tally.records, pairs)
     if not saving:
         raise SpecdecError("No replies can be compared. Give logs with longer ones, sent alone.")

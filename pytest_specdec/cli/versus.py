@@ -8,11 +8,13 @@ import click
 
 from pytest_specdec.cli import common, sources
 from pytest_specdec.errors import INTERRUPTED
+from pytest_specdec.machine.running_servers import is_of_no_engine
+from pytest_specdec.registry import ANY_SERVER
 from pytest_specdec.suite import Suite, parse_suite
 
 _HOW = (
     "Give two commands, each after its own --: specdec versus -- COMMAND -- COMMAND\n"
-    "Put a command in quotes if it has a -- of its own."
+    "With --running, your server is the first. Put a command in quotes if it has a -- of its own."
 )
 
 
@@ -21,8 +23,10 @@ class TakesTwoCommands(click.Command):
         at = args.index("--") if "--" in args else len(args)
         rest = super().parse_args(ctx, args[:at])
         parts = groupby(args[at:], lambda word: word == "--")
-        commands = [_command(list(words)) for is_separator, words in parts if not is_separator]
-        if rest or len(commands) != 2 or not all(commands):
+        commands = [
+            sources.command_in(list(words)) for is_separator, words in parts if not is_separator
+        ]
+        if rest or len(commands) + bool(ctx.params["running"]) != 2 or not all(commands):
             raise click.UsageError(_HOW, ctx)
         ctx.params["commands"] = commands
         return rest
@@ -31,13 +35,9 @@ class TakesTwoCommands(click.Command):
         return [*super().collect_usage_pieces(ctx), "-- COMMAND... -- COMMAND..."]
 
 
-def _command(words: list[str]) -> list[str]:
-    """Read as every other subcommand reads its one command."""
-    return list(sources.TakesCommand("").make_context("", ["--", *words]).params["command"])
-
-
 @click.command(cls=TakesTwoCommands, context_settings={"allow_extra_args": True})
 @click.option("--model", help="The model to measure, where a command starts a router.")
+@sources.running_option
 @sources.traffic_options
 @common.budget_option("How long to measure [5m].", default="5m")
 @click.option(
@@ -57,6 +57,7 @@ def _command(words: list[str]) -> list[str]:
 @common.out_option
 def versus(
     commands: list[list[str]],
+    running: str | None,
     model: str | None,
     prompts: tuple[str, ...],
     max_tokens: int | None,
@@ -76,8 +77,10 @@ def versus(
     # A shared core would hide what the two commands' threads do differently.
     measure = {"servers": servers, "resync_every": 1, "timing": "replies"}
     tables = sources.traffic_tables(prompts, max_tokens) | {"measure": measure}
-    first = _suite("first", commands[0], model, tables)
-    second = _suite("second", commands[1], model, tables)
+    first = _suite(
+        "first", {"running": running} if running else {"command": commands[0]}, model, tables
+    )
+    second = _suite("second", {"command": commands[-1]}, model, tables)
     out = out or Path("reports", "versus")
     options = Options(out=out, asked=common.asked(), detail=common.is_verbose(), **given)
     status = 0
@@ -94,7 +97,8 @@ def versus(
     raise SystemExit(summary.outcome.exit_status() or status)
 
 
-def _suite(name: str, command: list[str], model: str | None, tables: dict[str, Any]) -> Suite:
-    target = {"name": name, "command": command} | ({"model": model} if model else {})
-    data = {"name": "two commands", "target": target, **tables}
+def _suite(name: str, source: dict[str, Any], model: str | None, tables: dict[str, Any]) -> Suite:
+    target = (sources.target_from(source | {"model": model}) or {}) | {"name": name}
+    engine = {"engine": ANY_SERVER} if is_of_no_engine(target["command"]) else {}
+    data = {"name": "two commands", "target": target, **engine, **tables}
     return parse_suite(data, Path.cwd(), f"the {name} command")

@@ -1,11 +1,13 @@
 """A results folder as the old side of a gate, and the small file that stands in for one."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_specdec.analysis.cell.result import cell_result
 from pytest_specdec.analysis.change.stored import stored_cell
 from pytest_specdec.errors import StoreError
+from pytest_specdec.machine.process import PORT
 from pytest_specdec.records import StoredBaseline
 from pytest_specdec.store import Index, LocalFiles, Store
 from pytest_specdec.store.migration import migrated_config
@@ -16,7 +18,8 @@ AGAINST = "against.json"  # a gate's own copy of its stored baseline
 
 def holds_results(path: Path) -> bool:
     marks = (BASELINE, "cells", "summary.json")
-    return path.suffix == ".json" or any((path / name).exists() for name in marks)
+    is_there = any(os.path.exists(path / name) for name in marks)  # noqa: PTH110  (it may be a command)
+    return is_there or (path.suffix == ".json" and PORT not in str(path))
 
 
 def read_baseline(path: Path) -> StoredBaseline:

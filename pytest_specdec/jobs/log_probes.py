@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pytest_specdec.analysis.basis.sample import Pair, on_one_clock, usable
 from pytest_specdec.analysis.session.curves import SHALLOW
@@ -27,9 +28,8 @@ _PROBES, _REPLY_TOKENS = 8, 128
 _TASKS = (f"Repeat this code exactly, twice:\n{filler(250)}", "Write a long story about the sea.")
 
 
-def probed(command: list[str], depths: Sequence[int], budget: float) -> list[Pair]:
+def probed(target: dict[str, Any], depths: Sequence[int], budget: float) -> list[Pair]:
     """Until the budget ends, or Ctrl-C."""
-    target = {"name": "server", "command": command}
     suite = parse_suite({"name": "log", "target": target}, Path.cwd(), "check")
     baseline, cell = cells = cells_of(suite, "final")
     levels = _levels(min(depths), max(depths))

@@ -1,10 +1,15 @@
 """The selected cells of one run: checked and fetched first, then measured group by group."""
 
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
-from pytest_specdec.analysis.cell.result import CellResult, cell_result
+import psutil
+
+from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import cell_result
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.campaigns import CAMPAIGNS
 from pytest_specdec.errors import BrokenBuildError, SpecdecError
@@ -54,11 +59,29 @@ class Session:
             self._job.screen.status(f"specdec: preparing cell {done} of {len(runnable)}")
             planner.why_absent(cell)  # fetched and hashed now, never beside a timing
         self._job.screen.status("")
+        for planner, cell in runnable[-1:]:
+            self._wait_for_room(planner, cell)
         self._gated = [cell for cell in self._gated if not self._is_on_neither_side(cell)]
         precision = self._job.options.precision
         self.rig.progress.may_stop_early = bool(precision)
         others = [cell for cell in self.cells if cell not in self._gated]
         self._setups = shared_setups(self.prompts, others, bool(precision))
+
+    def _wait_for_room(self, planner: Planner, cell: Cell) -> None:
+        """Where a copy won't fit beside the server that it was taken from, until that has ended."""
+        pid = cell.setup.source and cell.setup.source.pid
+        if not pid or planner.why_absent(cell) or planner.launcher(cell).placement.has_room():
+            return
+        self._job.screen.say(
+            f"specdec: a second copy won't fit beside your server (process {pid}). Stop yours now, "
+            "and this goes on by itself. Ctrl-C gives up."
+        )
+        with suppress(psutil.NoSuchProcess):
+            server = psutil.Process(pid)
+            while server.status() != psutil.STATUS_ZOMBIE:
+                self._job.screen.status("specdec: waiting for you to stop your server")
+                time.sleep(0.2)
+        self._job.screen.status("")
 
     def _read_prompts(self, setups: list[Setup]) -> None:
         for setup in setups:

@@ -40,11 +40,23 @@ def visible_cards(setting: str | None = None) -> list[Any]:
         if entry.isdigit():
             found = cards[int(entry) : int(entry) + 1]
         else:
-            found = [card for card in cards if entry and card_uuid(card).startswith(entry)]
+            found = [card for card in cards if entry and _is_named(card, entry)]
         if len(found) != 1:
             break
         visible += found
     return visible
+
+
+def _is_named(card: Any, entry: str) -> bool:
+    """A MIG instance stands for its card. Older drivers write it MIG-GPU-UUID/1/0."""
+    parts = [card]
+    if entry.startswith("MIG-"):
+        count = reading(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0
+        parts += [
+            reading(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, n) for n in range(count)
+        ]
+    wanted = entry.replace("MIG-GPU-", "GPU-").partition("/")[0]
+    return any(card_uuid(part).startswith(wanted) for part in parts if part is not None)
 
 
 def card_uuid(card: Any) -> str:

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 from pathlib import Path
 
 import psutil
@@ -37,7 +37,7 @@ _OUR_NETWORK = re.compile(r"\s-+net(work)?[ =]host")
 _REACHES_THE_HOST = re.compile(r"--pid(=.*)?|.*\.sock\b.*|--use-api-socket")
 
 
-def _names_any_server(word: str) -> bool:
+def names_any_server(word: str) -> bool:
     return any(fits(f"{own.program}|{own.proxies}", program_name(word)) for own in servers())
 
 
@@ -60,43 +60,66 @@ def refuse_beside_a_server(command: Sequence[str], folder: Path, search: str | N
 def only_serves(command: Sequence[str], folder: Path, search: str | None) -> bool:
     """Whether each program, up to a server or a container's runner, is one that we know."""
     for at, word in enumerate(command):
-        name, found = program_name(word), find_program(word, folder, search)
+        found = find_program(word, folder, search)
         if not found:
             if os.path.isfile(folder / word):  # noqa: PTH113  (a launcher may run it)
                 return False
         elif is_script(Path(found)):
-            return name == "vllm" and b"from vllm.entrypoints" in Path(found).read_bytes()
+            return _is_an_entry_point(Path(found))
         elif RUNNER.is_named(word):
             return _is_confined(command[at:])
         elif PYTHON.is_named(word):
             module = command[at + 1 : at + 3]
-            return len(module) == 2 and module[0] == "-m" and _names_any_server(module[1])
+            return len(module) == 2 and module[0] == "-m" and names_any_server(module[1])
         elif not any(launcher.is_named(word) for launcher in LAUNCHERS):
-            return any(server.is_named(word) for server in servers())
+            return any(server.is_named(word) for server in servers()) or _is_serving(found)
+    return False
+
+
+def _is_an_entry_point(script: Path) -> bool:
+    """As pip writes one for a server's package."""
+    imported = re.findall(rb"^from ([\w.]+) import", script.read_bytes(), re.MULTILINE)
+    return names_any_server(script.name) and any(names_any_server(own.decode()) for own in imported)
+
+
+def _is_serving(program: str) -> bool:
+    """A server under another name is known by the one that is running."""
+    for process in () if SHELL.is_named(program) else users_servers():
+        with suppress(psutil.Error, OSError):
+            if Path(process.exe()).samefile(program) and ".gguf" in " ".join(words_of(process)):
+                return True
     return False
 
 
 def _is_confined(container: Sequence[str]) -> bool:
     options = " ".join(container)
-    script_on_our_network = "--entrypoint" in options and _OUR_NETWORK.search(options)
+    programs = (word for flag, word in pairwise(container) if flag == "--entrypoint")
+    is_script = "--entrypoint" in options and not any(map(names_any_server, programs))
+    script_on_our_network = is_script and _OUR_NETWORK.search(options)
     return not (script_on_our_network or any(map(_REACHES_THE_HOST.fullmatch, container)))
 
 
 def users_server() -> str | None:
     """One that is running and that we didn't start, named without its arguments."""
+    for process in users_servers():
+        with suppress(psutil.Error):
+            return f"{process.name()}, process {process.pid}"
+    return next((f"the container {name}" for name, _ in in_a_virtual_machine()), None)
+
+
+def users_servers() -> Iterator[psutil.Process]:
     processes = _every_process()
     for process in processes:
         with suppress(psutil.Error):
-            if _serves(process) and not _is_ours(process, processes) and _words(process):
-                return f"{process.name()}, process {process.pid}"
-    return next(_in_a_virtual_machine(), None)
+            if _serves(process) and not _is_ours(process, processes) and words_of(process):
+                yield process
 
 
 def _every_process() -> list[psutil.Process]:
     return list(psutil.process_iter())
 
 
-def _words(process: psutil.Process) -> list[str]:
+def words_of(process: psutil.Process) -> list[str]:
     """Empty once it is ending."""
     try:
         return process.cmdline()
@@ -106,10 +129,10 @@ def _words(process: psutil.Process) -> list[str]:
 
 def _serves(process: psutil.Process) -> bool:
     """By its name, so also while it loads. Under another name, by its model and its port."""
-    words = _words(process)
+    words = words_of(process)
     programs = [word for word in words if not word.startswith("-")]
     is_interpreted = any(PYTHON.is_named(word) or SHELL.is_named(word) for word in programs[:1])
-    if any(map(_names_any_server, programs[: 2 if is_interpreted else 1])):
+    if any(map(names_any_server, programs[: 2 if is_interpreted else 1])):
         return True
     given = [*words, *_variables(process)]
     if not any(fits(server.models, word) for server in servers() for word in given):
@@ -124,8 +147,8 @@ def _is_ours(server: psutil.Process, processes: list[psutil.Process]) -> bool:
     """One that a daemon started for us has the arguments of an earlier process of ours."""
     if any(map(_has_our_mark, [server, *server.parents()])):
         return True
-    words = _words(server)
-    program = next((at for at, word in enumerate(words) if _names_any_server(word)), 0)
+    words = words_of(server)
+    program = next((at for at, word in enumerate(words) if names_any_server(word)), 0)
     arguments = list(dropwhile(lambda word: not word.startswith("-"), words[program:]))
     for other in filter(_has_our_mark, processes if arguments else []):
         with suppress(psutil.Error):
@@ -145,8 +168,8 @@ def _variables(process: psutil.Process) -> list[str]:
     return []
 
 
-def _in_a_virtual_machine() -> Iterator[str]:
-    """Containers whose processes can't be seen from here, as under Docker Desktop."""
+def in_a_virtual_machine() -> Iterator[tuple[str, str]]:
+    """Each container whose processes we can't see, as under Docker Desktop, and its runner."""
     if sys.platform == "linux" and "microsoft" not in platform.release().lower():
         return
     for runner in filter(None, map(shutil.which, RUNNERS)):
@@ -157,4 +180,13 @@ def _in_a_virtual_machine() -> Iterator[str]:
                 container, _, labels = line.partition(" labels:")
                 is_server = any(fits(server.containers, container) for server in servers())
                 if is_server and OUR_LABEL not in re.split(r"[\s,=:\[]", labels):
-                    yield f"the container {line.split()[0]}"
+                    yield line.split()[0], runner
+
+
+def is_of_no_engine(command: Sequence[str]) -> bool:
+    """It takes {port}, and neither it nor a script in it names a server or a model that we know."""
+    scripts = [Path(word) for word in command[:3] if os.path.isfile(word) and is_script(Path(word))]  # noqa: PTH113
+    texts = [" ".join(command), *(path.read_text("utf-8", "replace") for path in scripts)]
+    lines = "\n".join(texts).splitlines()
+    is_known = any(fits(server.containers, line) for server in servers() for line in lines)
+    return "{port}" in texts[0] and not is_known

@@ -139,8 +139,11 @@ class AuditQueue:
 
     def work_off(self, reference: Arm) -> None:
         # The latest first: the server still has its context, of which the earlier ones are part.
-        for item in [item for item in reversed(self._pending) if item.reference is reference]:
+        waiting = [item for item in reversed(self._pending) if item.reference is reference]
+        texts = [item for item in waiting if not (item.record.tokens or item.base.tokens)]
+        for item in (item for item in waiting if item.record.tokens or item.base.tokens):
             self._keep(item, self._audit(item))
+        self._audit_texts(texts)
         self._pending = [item for item in self._pending if item.reference is not reference]
         for half in [half for half in self._half_forks if half.arm.reference is reference]:
             self._half_forks.remove(half)
@@ -218,8 +221,6 @@ class AuditQueue:
 
     def _audit(self, item: _Pending) -> Audit:
         record, count = item.record, len(item.arm.run.audits)
-        if not (record.tokens or item.base.tokens):
-            return self._audit_text(item)
         resync = count < _ALWAYS_RESYNCED or count % self._resync_every == 0
         seconds = _AUDIT_SHARE * seconds_left() if resync else 0
 
@@ -242,24 +243,30 @@ class AuditQueue:
                 return replace(audit, error="the target's own noise couldn't be measured")
         return audit
 
-    def _audit_text(self, item: _Pending) -> Audit:
+    def _audit_texts(self, items: list[_Pending]) -> None:
         """A difference counts only if each server gives its own text again."""
-        audit = parting(item.record, item.base)
-        unchecked = replace(audit, divergences=[])
-        if item.arm.launcher.command and item.arm not in self._supervisor.pool.running:
-            return replace(unchecked, error=f"their text differs, and {NO_LOGPROBS}")
+        audits, pool = [parting(item.record, item.base) for item in items], self._supervisor.pool
+        asked = [(at, item.reference, item.base) for at, item in enumerate(items)]
+        asked += [(at, item.arm, item.record) for at, item in enumerate(items)]
+        for at, arm, earlier in asked:
+            if audits[at].error:
+                continue
+            if arm.launcher.command and arm not in pool.running:  # they take turns
+                pool.close()
+            if error := self._why_unsteady(arm, earlier, audits[at].divergences[0].position):
+                audits[at] = replace(audits[at], divergences=[], error=error)
+        for item, audit in zip(items, audits, strict=True):
+            self._keep(item, audit)
 
-        def ask_again(arm: Arm, earlier: Record, server: Server) -> bool:
+    def _why_unsteady(self, arm: Arm, earlier: Record, position: int) -> str | None:
+        def ask_again(server: Server) -> bool:
             request = self._request(arm, earlier, server.endpoint)
-            return repeats(server.endpoint, request, earlier, audit.divergences[0].position)
+            return repeats(server.endpoint, request, earlier, position)
 
         try:
-            for arm, earlier in ((item.reference, item.base), (item.arm, item.record)):
-                if not self._supervisor.attempt(arm, partial(ask_again, arm, earlier)):
-                    return replace(unchecked, error=DOESNT_REPEAT)
+            return None if self._supervisor.attempt(arm, ask_again) else DOESNT_REPEAT
         except RequestError as error:
-            return replace(unchecked, error=str(error))
-        return audit
+            return str(error)
 
     def _calibrate(self, reference: Arm, record: Record, audited: int) -> None:
         prompt = record.prompt

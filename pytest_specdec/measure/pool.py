@@ -9,13 +9,15 @@ from functools import partial
 import psutil
 
 from pytest_specdec.abilities import CountsDrafts, Watched, lacking
-from pytest_specdec.engine import Endpoint
+from pytest_specdec.engine import Endpoint, Launcher
 from pytest_specdec.errors import ServerError, UnsupportedError
 from pytest_specdec.machine.telemetry import Meter
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.at_once import at_once
 from pytest_specdec.records import Launch
+from pytest_specdec.shell import command_line
 from pytest_specdec.store import Store
+from pytest_specdec.suite.kinds import KNOWN_KINDS, UNKNOWN, kind_named
 
 
 def now() -> str:
@@ -70,6 +72,13 @@ class ServerPool:
             lacks=lacking(endpoint),
         )
         self.store.add(arm.run, started)
+        if launcher.command and (what := _unmeant(launcher, started)):
+            self.stop(arm)
+            source = started.config_file or "a script, a config file or the build's defaults"
+            raise ServerError(
+                f"{what}, which its command doesn't say. That comes from {source}. "
+                f"Move the setting to the command.\nCommand: {command_line(launcher.command)}"
+            )
         processes = watched.processes() if watched else []
         meter = Meter(processes, arm.device)
         self.running[arm] = Server(endpoint, started, meter, [] if arm.device.gpus else processes)
@@ -100,3 +109,19 @@ class ServerPool:
             except BaseException:  # a full disk loses the log, and must not leave servers
                 self.close()
                 raise
+
+
+def _unmeant(launcher: Launcher, started: Launch) -> str | None:
+    """What the server says that it runs, where that isn't what we meant it to."""
+    meant, kinds = launcher.kind, [kind_named(name) for name in started.kinds]
+    if not meant and (kinds or started.drafts):
+        return " with ".join(filter(None, ["the baseline drafts", ",".join(started.kinds)]))
+    for kind in set(kinds) & set(KNOWN_KINDS):
+        if meant and meant != UNKNOWN and kind not in meant.members:
+            return f"the server also drafts with {kind.spec_type}"
+    if launcher.k_limit and (started.k_limit or 0) > launcher.k_limit:
+        return f"the server drafts {started.k_limit} tokens at a time, and not {launcher.k_limit}"
+    for weights, name in ((launcher.target, started.model), (launcher.draft, started.drafter)):
+        if name and weights.files and name not in (file.name for file in weights.files):
+            return f"the server has loaded {name}, and not {weights.files[0].name}"
+    return None

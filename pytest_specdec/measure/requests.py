@@ -62,6 +62,7 @@ class Requests:
             chat=chat if self.goes_as_chat(prompt, endpoint) else None,
             clocked=prompt.extra == "threads",
             route=prompt.route,
+            model=prompt.model,
             original=prompt.original,
         )
 
@@ -118,7 +119,7 @@ class Requests:
                 yield Finding(
                     "ignored-tools",
                     "The model's chat template ignores tools, so they aren't in the prompt. "
-                    "Give a template that has them, with --chat-template-file.",
+                    "Give the server a template that has them.",
                 )
 
     def _miscounted(self, prompt: Prompt, endpoint: ReplaysRoutes) -> Iterator[Finding]:
@@ -149,7 +150,10 @@ class Requests:
         if prompt.is_raw or self._is_raw(endpoint):
             ids = endpoint.encode("\n\n".join(content for _, content in self._conversation(prompt)))
         else:
-            ids = endpoint.encode_chat(self._chat(prompt))
+            own = None
+            if isinstance(endpoint, ReplaysRoutes):
+                own = endpoint.encode_original(prompt.route, prompt.original)
+            ids = own or endpoint.encode_chat(self._chat(prompt))
         if prompt.padded_to:
             room = max(0, prompt.padded_to - len(ids))
             return endpoint.encode(filler(_MOST_CHARS_PER_TOKEN * room))[:room] + ids

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
 from pytest_specdec.report.words.gate import gate_sentence

@@ -70,21 +70,31 @@ def _messages(message: dict[str, Any], compact: bool) -> Iterator[dict[str, Any]
             call = {"id": block["id"], "type": "function", "function": function}
             own.setdefault("tool_calls", []).append(call)
         elif block["type"] == "tool_result":
-            content = block.get("content") or ""
-            text = (
-                "".join(p.get("text", "") for p in content)
-                if isinstance(content, list)
-                else content
+            result = _result(block.get("content") or "")
+            results.append(
+                {"role": "tool", "tool_call_id": block["tool_use_id"], "content": result}
             )
-            results.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": text})
         elif block["type"] == "thinking":
             own["reasoning_content"] = own.get("reasoning_content", "") + block["thinking"]
-        elif block["type"] == "image":
-            source = block["source"]
-            url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
-            own["content"].append({"type": "image_url", "image_url": {"url": url}})
-        elif block["type"] == "text":
-            own["content"].append({"type": "text", "text": block["text"]})
+        elif block["type"] in ("image", "text"):
+            own["content"].append(_part(block))
     if own["content"] or own.keys() - {"role", "content"}:
         yield own | {"content": own["content"] or ""}
     yield from results
+
+
+def _result(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """A tool's result is one text, unless it has an image."""
+    if isinstance(content, str):
+        return content
+    if any(block.get("type") == "image" for block in content):
+        return [_part(block) for block in content if block.get("type") in ("image", "text")]
+    return "".join(block.get("text", "") for block in content)
+
+
+def _part(block: dict[str, Any]) -> dict[str, Any]:
+    if block["type"] == "text":
+        return {"type": "text", "text": block["text"]}
+    source = block["source"]
+    url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
+    return {"type": "image_url", "image_url": {"url": url}}

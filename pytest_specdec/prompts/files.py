@@ -24,6 +24,7 @@ _FORMS = {".csv": "csv", ".tsv": "csv", ".parquet": "parquet"}
 _FORMS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
 # How the recorder starts a line, or any object with a prompt in it.
 _JSON_ROW = re.compile(rf'\s*\{{("model": "|\s*(".*)?"({"|".join(TEXT_KEYS)})"\s*:)')
+_JSON_ARRAY = re.compile(r'\s*\[(\s*\{\s*"|\s*\n\s*"|".*"(,|\])\s*(\n|$))')
 _Rows = Iterator[tuple[str, Any]]  # where in the file, and what stands there
 
 
@@ -73,7 +74,8 @@ def form_of(path: Path) -> str:
     """json, csv, parquet or text. A log is known by its first row, whatever its name."""
     with _open(path) as file:
         head = file.read(_HEAD_CHARS)
-    form = "json" if _JSON_ROW.match(head) else _FORMS.get(path.suffix.lower(), "text")
+    is_json = _JSON_ROW.match(head) or _JSON_ARRAY.match(head)
+    form = "json" if is_json else _FORMS.get(path.suffix.lower(), "text")
     if "\0" in head.partition("\n")[0] and form != "parquet":
         raise PromptError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     return form

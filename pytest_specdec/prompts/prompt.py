@@ -26,6 +26,7 @@ class Prompt:
     chat: tuple[bytes, ...] | None = None  # the whole request, if it has more: see `in_pieces`
     route: str = CHAT
     sent: tuple[bytes, ...] = ()  # the request in that route's own form: see `in_pieces`
+    model: str = ""  # that the request names, which may be an adapter
     conversation: str = ""  # shared by the requests of one
     # The request before it in a recorded conversation, which its server would have cached.
     previous: "Prompt | None" = field(default=None, compare=False, repr=False)

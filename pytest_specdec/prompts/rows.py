@@ -47,6 +47,9 @@ def prompt_of(row: Any, default_id: str, benchmark: str) -> Prompt:
     if not isinstance(row, dict):
         raise ValueError("a row is text, or an object with `prompt`, `turns` or `messages`")
     fields = _filled(row)
+    empty = [key for key in map(column_name, row) if key in TEXT_KEYS]
+    if empty and not fields.keys() & {*TEXT_KEYS, *_ENVELOPES, "input"}:
+        raise ValueError(f"its `{empty[0]}` is empty. Fill it in, or take the row out")
     recorded = take_recorded(fields)
     envelope = next((key for key in _ENVELOPES if isinstance(fields.get(key), dict)), None)
     if envelope and not fields.keys() & set(TEXT_KEYS):
@@ -54,7 +57,9 @@ def prompt_of(row: Any, default_id: str, benchmark: str) -> Prompt:
     route = recorded.route or (RESPONSES if _is_responses(fields, envelope) else CHAT)
     sent = _as_sent(fields) if route else ()
     fields = _with_messages(fields, route)
-    messages, later_turns = _messages(fields)
+    messages, later_turns = _messages(
+        fields, is_as_sent=bool(recorded.arrived or route or envelope)
+    )
     # A data set has columns of its own. All that a logged request holds was meant for the server.
     is_request = "messages" in fields and bool(route or envelope or "model" in fields)
     chat, texts = _chat(_settings(fields, is_request) | {"messages": messages}, route)
@@ -71,6 +76,7 @@ def prompt_of(row: Any, default_id: str, benchmark: str) -> Prompt:
         chat=None if is_plain and not route else in_pieces(whole),
         route=route,
         sent=sent,
+        model=str(fields.get("model", "")),
         reply_tokens=recorded.reply_tokens,
         span=recorded.span,
         counts=recorded.counts,
@@ -156,6 +162,8 @@ def _setting(key: str, value: Any) -> Any:
     is_number = type(value) is int or (type(value) is float and math.isfinite(value))
     if key in ("max_tokens", "temperature") and not is_number:
         raise ValueError(f"{key} is a number, not {value!r:.40}. Write one, or leave it out")
+    if key == "max_tokens" and value % 1:
+        raise ValueError(f"max_tokens is a whole number, not {value}. Write one, or leave it out")
     if key in ("grammar", "stop"):
         for text in value if isinstance(value, list) else [value]:
             _text(text)
@@ -163,7 +171,9 @@ def _setting(key: str, value: Any) -> Any:
 
 
 def _from_spreadsheet(key: str, text: str) -> Any:
-    """JSON, but also TRUE and 0,5. 1,200 could mean two things."""
+    """JSON, but also TRUE and 0,5. Only in a count does 1.200 or 1,200 mean one thing."""
+    if key == "max_tokens" and re.fullmatch(r"[1-9]\d{0,2}([.,'\s]\d{3})+", text):
+        return int(re.sub(r"\D", "", text))
     plain = text.lower() if text.isalpha() else re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", text)
     try:
         return json.loads(plain)
@@ -184,7 +194,7 @@ def _chat(
     return chat, texts
 
 
-def _messages(fields: dict[str, Any]) -> tuple[list[dict[str, Any]], list[str]]:
+def _messages(fields: dict[str, Any], is_as_sent: bool) -> tuple[list[dict[str, Any]], list[str]]:
     """Up to the reply that is to be generated; and the user's later turns."""
     later: list[str] = []
     if "prompt" in fields:
@@ -205,8 +215,8 @@ def _messages(fields: dict[str, Any]) -> tuple[list[dict[str, Any]], list[str]]:
     else:
         found = ", ".join(fields)
         raise ValueError(f"it needs a `prompt`, `turns` or `messages` (it has {found})")
-    # A logged chat ends on the reply, which is what we are here to generate.
-    while messages and messages[-1]["role"] == "assistant":
+    # A logged chat ends on the reply that we are here to generate. A request's is to be continued.
+    while messages and messages[-1]["role"] == "assistant" and not is_as_sent:
         messages.pop()
     if not messages:
         raise ValueError("`messages` needs a message from the user")

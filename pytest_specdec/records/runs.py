@@ -28,6 +28,13 @@ class Launch:
     gpu_layers: int | None = None
     gpu_weights_mib: int | None = None  # of the target
     drafts: bool = False  # it did while it warmed up
+    # As the server reports them, where it does.
+    build: str | None = None
+    model: str | None = None  # the name of its file
+    quant: str | None = None
+    drafter: str | None = None  # likewise
+    kinds: list[str] = field(default_factory=list)  # of speculation
+    config_file: str | None = None  # that it has read besides its command
     lacks: list[str] = field(default_factory=list)  # abilities, as `abilities.lacking` names them
     findings: list[Finding] = field(default_factory=list)
 

@@ -3,7 +3,7 @@
 import re
 
 from pytest_specdec.abilities import Repeats
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.registry import engine_module
 from pytest_specdec.report.answers.openings import openings

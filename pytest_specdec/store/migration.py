@@ -11,7 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_specdec.analysis.basis.sample import lost_prompts, paired
-from pytest_specdec.analysis.cell.result import LoadRun, runs_of
+from pytest_specdec.analysis.cell.result import runs_of
+from pytest_specdec.analysis.faults.damage import LoadRun
 from pytest_specdec.cache import digest
 from pytest_specdec.keys import hidden, hidden_digest, shown_option, shown_urls, shown_variables
 from pytest_specdec.records import Asked, Entry, Record, Run, RunConfig, RunKey, Sampling

@@ -1,8 +1,10 @@
 """A cell: one point on a suite's axes."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 from pytest_specdec.campaigns import VERSUS
@@ -41,6 +43,21 @@ class Source:
     baseline_url: str | None = None
     api_key: str | None = field(default=None, repr=False)
     model: str | None = None
+    baseline_command: tuple[str, ...] = field(default=(), repr=False)
+    folder: str | None = None  # that the command runs in
+    # Of a server that was found running: its other variables, and its process.
+    environment: tuple[tuple[str, str], ...] | None = field(
+        default=None, repr=False, metadata={"derived": True}
+    )
+    pid: int | None = field(default=None, metadata={"derived": True})
+
+    @property
+    def inherited(self) -> dict[str, str]:
+        """The variables that its command starts from."""
+        return dict(os.environ if self.environment is None else self.environment)
+
+    def folder_from(self, suites: Path) -> Path:
+        return suites / Path(self.folder or "").expanduser()
 
 
 @dataclass(frozen=True, kw_only=True)

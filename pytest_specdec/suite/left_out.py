@@ -14,9 +14,13 @@ _PLACEHOLDER = re.compile(rf"\$\{{({PREFIX}\d+)\}}")
 def fill_in(targets: Any) -> None:
     """`targets` is as the file has it, and not yet validated."""
     for target in targets if isinstance(targets, list) else ():
-        for key in ("command", "url", "baseline_url") if isinstance(target, dict) else ():
+        for key in (
+            ("command", "baseline_command", "url", "baseline_url")
+            if isinstance(target, dict)
+            else ()
+        ):
             if _PLACEHOLDER.search(str(value := target.get(key))):
-                is_a_line = key == "command" and isinstance(value, str)
+                is_a_line = key.endswith("command") and isinstance(value, str)
                 target[key] = _filled(_words(value) if is_a_line else value)
 
 

@@ -15,7 +15,7 @@ from pytest_specdec.suite.left_out import fill_in
 from pytest_specdec.suite.schema import Suite
 
 OWN_SUITE = "specdec.toml"
-_MAY_BE_SECRET = {"api_key", "command", "url", "baseline_url", "target"}
+_MAY_BE_SECRET = {"api_key", "command", "baseline_command", "url", "baseline_url", "target"}
 
 
 def shipped_suites() -> list[str]:

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
+from pytest_specdec.registry import ANY_SERVER, DEFAULT_ENGINE, engine_of
 from pytest_specdec.shell import split_words
 from pytest_specdec.suite.kinds import kind_named
 
@@ -225,6 +225,10 @@ class Target(Table):
     name: Name
     model: str | None = None
     command: Command | None = Field(None, repr=False)
+    baseline_command: Command | None = Field(None, repr=False)
+    folder: str | None = None
+    environment: tuple[tuple[str, str], ...] | None = Field(None, repr=False)  # from --running
+    pid: int | None = None  # likewise
     preset: str | None = None
     llama_swap: str | None = None
     url: Url | None = None
@@ -249,6 +253,8 @@ class Target(Table):
             raise ValueError("give one of `model`, `command`, `preset`, `llama_swap` and `url`")
         if (self.baseline_url or self.api_key) and not self.url:
             raise ValueError("`baseline_url` and `api_key` need a `url`")
+        if (self.baseline_command or self.folder) and not self.command:
+            raise ValueError("`baseline_command` and `folder` need a `command`")
         if self.url and self.url == self.baseline_url:
             raise ValueError("the two URLs are the same. The baseline is a server with no drafter")
         useless = ["quants", "ctx", "ctx_by_quant"] if given else []
@@ -344,9 +350,10 @@ class Suite(Table):
 
     @model_validator(mode="after")
     def _with_its_engine(self) -> Self:
-        command = self.target[0].command
-        if command and "engine" not in self.model_fields_set:
-            return self.model_copy(update={"engine": engine_of(command)})
+        first = self.target[0]
+        if first.command and "engine" not in self.model_fields_set:
+            engine = ANY_SERVER if first.baseline_command else engine_of(first.command)
+            return self.model_copy(update={"engine": engine})
         return self
 
     @property

@@ -23,7 +23,7 @@ def suite_text(
         is_here = os.path.exists(word) and not Path(word).is_absolute()  # noqa: PTH110
         return os.path.relpath(word, folder) if is_here and folder.resolve() != Path.cwd() else word
 
-    target = dict(target)
+    target = {key: value for key, value in target.items() if key not in ("environment", "pid")}
     variables = [API_KEY] if target.pop("api_key", None) else []
     for key in target.keys() & {"preset", "llama_swap"}:
         target[key] = seen_from_there(target[key])
@@ -39,11 +39,11 @@ def suite_text(
 
     for key in sorted(target.keys() & {"url", "baseline_url"}):
         target[key] = shown_urls(target[key], from_environment)
-    if "command" in target:
-        words = _inheriting(masked(target["command"], from_environment), inherited)
-        words = [seen_from_there(word) for word in words]
+    for key in sorted(target.keys() & {"command", "baseline_command"}):
+        words = _inheriting(masked(target[key], from_environment), inherited)
+        words = words if "folder" in target else [seen_from_there(word) for word in words]
         line = command_line(words)
-        target["command"] = line if split_words(line) == words else words
+        target[key] = line if split_words(line) == words else words
     if "prompts" in tables:
         sets = [seen_from_there(name) for name in tables["prompts"]["sets"]]
         tables = tables | {"prompts": {"sets": sets}}

@@ -18,7 +18,7 @@ ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
 }
 FLAGS = [
-    *("--dtype", "float32", "--enforce-eager", "--max-model-len", "1024"),
+    *("--dtype", "float32", "--enforce-eager", "--max-model-len", "4096"),
     *("--kv-cache-memory-bytes", "30000000"),
     *("--kernel-config", '{"enable_jit_warmup": false}'),
     *("--compilation-config", '{"custom_ops": ["none"]}'),
@@ -39,7 +39,7 @@ def write_model(folder):
         "intermediate_size": _WIDTH,
         "num_hidden_layers": _LAYERS,
         "num_attention_heads": 1,
-        "max_position_embeddings": 1024,
+        "max_position_embeddings": 4096,
         "vocab_size": len(vocabulary),
         "eos_token_id": vocabulary[_END],
         "tie_word_embeddings": False,

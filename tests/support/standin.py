@@ -128,7 +128,9 @@ class Model:
         self.truth["agreement"] -= self.truth.get("p_min_costs", 0) * p_min
         self.luck = random.gauss(1, self.truth.get("launch_sd", 0))
         said, self.k = captured_start(self.kind or "", self.k)
-        print(said)
+        print(re.sub(r"(?<=loading draft model ').*(?=')", lambda _: given("-md", ""), said))
+        if "config_file" in build:
+            print(f"using config file: {build['config_file']}")
 
     def faults(self):
         """Read at each request, so that a test can change them without changing the build."""
@@ -185,6 +187,7 @@ class Model:
         if refusal := self.misbehave(request, asked):
             return refusal
         settings = {"temperature": request.get("temperature", self.temperature), "min_p": 0.2}
+        settings["speculative.types"] = truth.get("tells_kinds", self.kind or "none")
         seed = request.get("seed", 0) if settings["temperature"] else None
         tokens, stop = self.generate(prompt, max(1, request["n_predict"]), asked, seed)
         same = takewhile(bool, map(eq, self.cached, prompt[:-1]))
@@ -262,7 +265,10 @@ class Model:
         return status, {"__verbose": answer} if status == 200 else answer
 
     def properties(self):
-        return {"model_path": self.file, "default_generation_settings": {"n_ctx": self.ctx}}
+        return {
+            "model_path": self.build.get("loads", self.file),
+            "default_generation_settings": {"n_ctx": self.ctx},
+        }
 
     def answer(self, path, request):
         if path == "/health":

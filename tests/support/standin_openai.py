@@ -1,5 +1,6 @@
 """A stand-in for a server that gives only text. It fills mlx-lm's real reply in."""
 
+import re
 import sys
 import time
 from copy import deepcopy
@@ -29,7 +30,7 @@ class Model(faulty.Model):
         settings = settings_of(request, SAMPLERS | {"temperature": self.build.get("heat", 0)})
         if self.build.get("unsteady"):
             settings["temperature"] = 1
-        tokens, _, stop, _ = self.write(prompt, self.fault.settings(settings))
+        tokens, rounds, stop, _ = self.write(prompt, self.fault.settings(settings))
         shown = tokens[: -len(request["stop"][0])] if stop == "word" else tokens
         text = self.fault.text(standin.text_of(shown))
         sample, *_, ending, totals = deepcopy(captured_events(CAPTURE))
@@ -42,10 +43,22 @@ class Model(faulty.Model):
         ending["choices"][0]["finish_reason"] = "length" if stop == "limit" else "stop"
         read = len(prompt) + self.build.get("template_tokens", 0)
         totals["usage"] = {"prompt_tokens": read, "completion_tokens": len(tokens)}
+        drafted, accepted = (sum(own) for own in zip((0, 0), *rounds, strict=True))
+        if self.kind and request.get("return_spec_tokens_details"):
+            details = {"spec_num_proposed_drafts": drafted, "spec_num_correct_drafts": accepted}
+            totals["sglext"] = {"spec_tokens_details": details}
+        if self.kind and self.build.get("per_request_spec_decode_stats"):
+            details = {"total_draft_tokens": drafted, "total_accepted_draft_tokens": accepted}
+            ending["choices"][0]["speculative_decoding"] = details
         yield streamed([chunk(text[1:]), ending, *([] if "no_usage" in self.build else [totals])])
 
 
 def main(build):
-    drafting = ["--spec-type", "own"] if "--draft-model" in sys.argv else []
-    model = Model(build, Path(sys.argv[0]).parent, drafting)
+    """It also takes SGLang's flags and TensorRT-LLM's file, and has their counters."""
+    files = [Path(word).read_text() for word in sys.argv if word.endswith(".yaml")]
+    said = " ".join([*sys.argv, *files])
+    speculates = re.search("--draft-model|--speculative-algorithm|speculative_config", said)
+    build["per_request_spec_decode_stats"] = "per_request_spec_decode_stats: true" in said
+    model = Model(build, Path(sys.argv[0]).parent, ["--spec-type", "own"] if speculates else [])
+    model.note(event="start", said=said)
     standin.serve(int(sys.argv[sys.argv.index("--port") + 1]), model.answer)

@@ -87,6 +87,14 @@ class Model(faulty.Model):
             return self.look_up(path)
         if path == "/detokenize":
             return 200, {"prompt": text_of(request["tokens"])}
+        if (
+            request.get("tools")
+            and path != "/tokenize"
+            and "tool_choice" not in request
+            and "refuses_tools" in self.build
+        ):
+            return refusal('"auto" tool choice requires --enable-auto-tool-choice')
+        self.note(event="asked", path=path, model=request.get("model"))
         prompt = tokens_of(request)
         if path == "/tokenize":
             return 200, {"count": len(prompt), "max_model_len": CTX, "tokens": prompt}
@@ -104,7 +112,9 @@ class Model(faulty.Model):
         known = {
             "/health": lambda: "",
             "/version": lambda: {"version": "0.36.0"},
-            "/v1/models": lambda: captured("models.json"),
+            "/v1/models": lambda: {
+                "data": captured("models.json")["data"] + self.build.get("adapters", [])
+            },
             "/metrics": self.metrics,
         }
         return (200, known[path]()) if path in known else (404, {"detail": "Not Found"})

@@ -8,13 +8,14 @@ from statsmodels.stats.multitest import multipletests
 
 from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise
 from pytest_specdec.analysis.basis.sample import Sample
-from pytest_specdec.analysis.cell.result import CellResult, LoadRun
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.change.stored import (
     differences,
     flags_of,
     other_hidden_words,
     pairs_of,
 )
+from pytest_specdec.analysis.faults.damage import LoadRun
 from pytest_specdec.analysis.speed.speedup import ratio_of_means, wall_times
 from pytest_specdec.records import RunConfig
 from pytest_specdec.records.runs import UNIDENTIFIED

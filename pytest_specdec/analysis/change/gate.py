@@ -7,11 +7,13 @@ from pydantic import TypeAdapter
 
 from pytest_specdec.analysis.basis.evidence import Evidence
 from pytest_specdec.analysis.basis.sample import paired
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.cell.resources import telemetry_of
-from pytest_specdec.analysis.cell.result import CellResult, LoadRun, audited, cell_result, runs_of
+from pytest_specdec.analysis.cell.result import audited, cell_result, runs_of
 from pytest_specdec.analysis.change.changes import Changes
 from pytest_specdec.analysis.change.gate_rule import PASSES, Cause, GateCell, judge_group
 from pytest_specdec.analysis.change.stored import differences, pairs_of
+from pytest_specdec.analysis.faults.damage import LoadRun
 from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED
 from pytest_specdec.analysis.faults.findings import errors_of_one_side
 from pytest_specdec.records import Entry, Failure, Finding, GateRule, StoredBaseline, StoredCell

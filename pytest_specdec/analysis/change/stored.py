@@ -7,7 +7,9 @@ import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.analysis.basis.sample import Pair, Sample, on_one_clock, paired, usable
-from pytest_specdec.analysis.cell.result import CellResult, LoadRun, runs_of
+from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import runs_of
+from pytest_specdec.analysis.faults.damage import LoadRun
 from pytest_specdec.cache import digest
 from pytest_specdec.known import LABELLED
 from pytest_specdec.records import Record, Reference, RunConfig, StoredCell

@@ -6,7 +6,8 @@ from typing import Literal
 
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
 from pytest_specdec.analysis.basis.intervals import Interval
-from pytest_specdec.analysis.cell.result import CellResult, LoadRun
+from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.faults.damage import LoadRun
 from pytest_specdec.analysis.session.saving import session_saving, turn_of
 
 WORTH_A_CHANGE = 0.05

@@ -60,10 +60,12 @@ class ReplyTimes:
         self._count_spread, self._count_gap = Noise(), Noise()
 
         token_ms = Curve(timed.depth, timed.baseline_token_ms * timed.tokens, timed.tokens, True)
-        level = Curve(timed.depth, timed.cost, self._work)
+        # Each server's time is a line in the depth, so their ratio is not.
+        sides = (timed.ms, timed.baseline_token_ms * self._work)
+        ours, theirs = (Curve(timed.depth, ms, self._work).at(self._depth) for ms in sides)
         work = self._recorded_work() if by_recording else self._sampled_work()
         self.before = counts.written * self._own(token_ms.at(self._depth), timed.baseline_token_ms)
-        self.after = self.before * work * self._own(level.at(self._depth), timed.cost / self._work)
+        self.after = self.before * work * self._own(ours / theirs, timed.cost / self._work)
 
     def _turns_of(self, requests: NDArray[Any]) -> NDArray[Any]:
         return np.isin(np.arange(len(self._depth)), self._timed.turn[requests])
@@ -83,6 +85,11 @@ class ReplyTimes:
         usual = work[is_known].sum() / counts.written[is_known].sum()
         recorded = np.where(is_known, work / np.maximum(1, counts.written), usual)
 
+        is_repeated = (timed.rounds == counts.rounds[timed.turn]) & (timed.drafted > 0)
+        if (is_repeated & (timed.drafted == counts.drafted[timed.turn])).any():
+            # It is of this setting. A reply that rounding took elsewhere is not the session's.
+            self._is_counted = is_known
+            return recorded
         # The start of a reply is harder to guess than its body, so whole ones tell best.
         checks = self._is_whole if self._is_whole.any() else np.ones_like(self._is_whole)
         expected = (recorded[timed.turn] * timed.tokens)[checks]

@@ -56,6 +56,8 @@ class Client:
         self.filtered: Callable[[dict[str, Any]], dict[str, Any]] = dict  # as its proxy would
         self.untimed_tokens = 0
         self.drafts = False
+        self.kinds: list[str] = []  # of speculation, by its own word
+        self.draft_length = 0.0  # on average, as it warmed up
         # What ends its thinking when a budget is spent. None where it is known to have none.
         self.budget_message: str | None = ""
         self.load_s = 0.0
@@ -68,11 +70,7 @@ class Client:
         return None
 
     def is_healthy(self) -> bool:
-        try:
-            self._http.send("/health", None, 5)
-        except (RequestError, ServerError):
-            return False
-        return True
+        return self._http.is_healthy()
 
     def properties(self) -> dict[str, Any]:
         query = f"?{urlencode({'model': self.model})}" if self.model else ""
@@ -105,6 +103,11 @@ class Client:
         with understood():
             timings = answer.get("timings") or {}
             self.drafts = bool(timings.get("draft_n"))
+            told = (answer.get("generation_settings") or {}).get("speculative.types") or ""
+            self.kinds = [kind for kind in str(told).split(",") if kind not in ("", "none")]
+        with suppress(RequestError), understood():
+            rounds = timings["predicted_n"] - 1 - timings["draft_n_accepted"]
+            self.draft_length = timings["draft_n"] / rounds
         with suppress(RequestError), understood():
             self.read_s = max(self.read_s, timings["prompt_ms"] / timings["prompt_n"] / 1000)
             self.round_s = max(
@@ -199,6 +202,10 @@ class Client:
     def detours(self) -> list[Finding]:
         unfit = (route for route, gives_ids in self._ids_by_route.items() if not gives_ids)
         return [routes.detour(route) for route in unfit if route != routes.CHAT]
+
+    def encode_original(self, route: str, original: Mapping[str, Any]) -> list[int] | None:
+        """It turns each into a chat request first, as `prompts` does."""
+        return None
 
     def tokens_read(self, route: str, original: Mapping[str, Any]) -> int | None:
         """It generates nothing, so it leaves the cache alone."""

@@ -1,19 +1,22 @@
 """A llama-server that we launch."""
 
 import logging
+import math
+import re
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import psutil
 
 from pytest_specdec.engine import Description, Identity, Launcher, Placement, Remarks, Weights
 from pytest_specdec.engines.llamacpp import log
+from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.identity import fingerprint
 from pytest_specdec.engines.llamacpp.invocation import Invocation
@@ -44,7 +47,7 @@ from pytest_specdec.machine.running_servers import only_serves
 from pytest_specdec.models.source import Model
 from pytest_specdec.records import Finding, Launch
 from pytest_specdec.records.runs import UNIDENTIFIED
-from pytest_specdec.shell import command_line
+from pytest_specdec.shell import command_line, short_path
 
 _PORT_TRIES = 3
 _NORMAL_TOKEN = 1
@@ -140,14 +143,39 @@ def _downloaded_bytes(processes: list[psutil.Process]) -> int:
     return total
 
 
-def context_of(properties: Mapping[str, Any]) -> int | None:
-    slot = properties.get("default_generation_settings")
-    ctx = slot.get("n_ctx") if isinstance(slot, dict) else None
-    return ctx if isinstance(ctx, int) else None
-
-
 def slots_of(properties: Mapping[str, Any]) -> int | None:
     return slots if isinstance(slots := properties.get("total_slots"), int) else None
+
+
+def as_reported(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a `Launch` that /props has."""
+
+    def told(kind: type, table: Any, key: str) -> Any:
+        value = table.get(key) if isinstance(table, Mapping) else None
+        return value if isinstance(value, kind) else None
+
+    return {
+        "ctx": told(int, properties.get("default_generation_settings"), "n_ctx"),
+        "slots": slots_of(properties),
+        "build": told(str, properties, "build_info"),
+        "model": _file_name(told(str, properties, "model_path")),
+        "quant": told(str, properties, "model_ftype"),
+    }
+
+
+def _file_name(path: str | None) -> str | None:
+    return PureWindowsPath(path).name if path else None  # which takes either slash
+
+
+def _unseen_setting(config_file: Path, given: Arguments) -> str | None:
+    """A key of speculation in llama.cpp's own config file that the command doesn't override."""
+    with suppress(OSError):  # it may be in a container
+        keys = re.findall(r"^\s*([\w-]+)\s*=", config_file.read_text("utf-8", "replace"), re.M)
+        for flag, option in given.help.options.items():
+            is_set = flag.lstrip("-") in keys or option.variable in keys
+            if is_set and given.help.is_speculative(flag) and not given.has(flag):
+                return flag.lstrip("-")
+    return None
 
 
 class Launched(Client):
@@ -243,14 +271,21 @@ class Launched(Client):
             findings.append(Finding("clamped-k", text))
             if not (kind and kind.is_chain):
                 self.k_limit = clamped
-        properties = self.properties()
+        config_file, properties = log.config_file(said), self.properties()
+        if config_file and kind and (key := _unseen_setting(Path(config_file), invocation.given)):
+            raise ServerError(
+                f"{config_file} sets {key}. Move that to the command, so that it shows"
+            )
+        drafts_more = self.k_limit and self.draft_length > self.k_limit
         self.started = Launch(
+            **as_reported(properties),
+            drafter=_file_name(log.draft_file(said)),
+            kinds=self.kinds,
+            config_file=config_file and short_path(config_file),
             generated=self.untimed_tokens,
             system_info=log.system_info(said) or (build.system_info if build else ""),
-            k_limit=self.k_limit,
+            k_limit=math.ceil(self.draft_length) if drafts_more else self.k_limit,
             token_ms=1000 * self.round_s or None,
-            ctx=context_of(properties),
-            slots=slots_of(properties),
             shares_context=shares_context(invocation.given, slots_of(properties)),
             media=media_of(properties),
             sleeps_after_s=sleeps_after(invocation.given),

@@ -41,6 +41,19 @@ def latest() -> int:
     )
 
 
+def build_of(version: str) -> int:
+    """A stable release, such as v0.3.0, only names the build that it is."""
+    assets = _get(f"releases/tags/{version}")["assets"]
+    for url in (own["browser_download_url"] for own in assets if own["name"] == "nightly-tag.txt"):
+        try:
+            tag = httpx.get(url, follow_redirects=True, timeout=_TIMEOUT).raise_for_status().text
+        except httpx.HTTPError as error:
+            raise UnreachableError(f"Can't fetch {url}: {error}. Check the network.") from error
+        if number := re.fullmatch(r"b(\d{1,9})", tag.strip()):
+            return int(number[1])
+    raise BuildError(f"Release {version} doesn't say which build it is. Name one: github:bN.")
+
+
 def install(number: int, finds_a_gpu: Callable[[Path], bool] = lambda _: True) -> Path:
     """A GPU build that finds no GPU here gives way to the next best."""
 

@@ -28,7 +28,7 @@ KNOWN = Known(
         --(ctx|swa)-checkpoints --checkpoint-(min-step|every-n-tokens) --cache-(ram|reuse)
         --rope-(scaling|scale|freq-base|freq-scale) --yarn-(orig-ctx|(ext|attn)-factor|beta-\w+)
         --image-(min|max)-tokens --mtmd-batch-max-tokens --embd-normalize
-        --spec-(type|ngram-[\w-]+) --draft(-n|-max|-min|-n-min|-p-min|-p-split)?
+        --spec-(type|ngram-[\w-]+|synth-\w+) --draft(-n|-max|-min|-n-min|-p-min|-p-split)?
         --spec-draft-(model|hf|n-max|n-min|p-min|p-split|device|ngl|type-[kv]|override-tensor)
         --spec-draft-(n-cpu-moe|ncmoe|(threads|cpu-mask|cpu-range|cpu-strict|prio|poll)(-batch)?)
         --(samplers|sampler-seq|sampling-seq|seed|temp|temperature|top-[kp]|min-p|top-n-?sigma)
@@ -65,6 +65,7 @@ KNOWN = Known(
         "--mcp-servers-json": "LLAMA_ARG_MCP_SERVERS_JSON",
     },
     key_files="--api-key-file|LLAMA_ARG_API_KEY_FILE",
+    of_a_child="LLAMA_SERVER_(ROUTER_PORT|CHILD_MODE)",
     proxies=r"llama-swap[\w-]*",
     models=any_of(r"""
         .*\.gguf -hfr? --hf-repo --models-(dir|preset)

@@ -19,6 +19,7 @@ _SOURCES = {"conda": conda, "github": github}
 
 def find_build(spec: str, folder: Path) -> Build:
     """A relative path starts from `folder`."""
+    spec = _by_number(spec)
     source, _, version = spec.partition(":")
     if source not in _SOURCES:
         return _build_at(spec, folder / Path(spec).expanduser())
@@ -29,6 +30,11 @@ def find_build(spec: str, folder: Path) -> Build:
     if source == "github":
         return _build_at(github.name(number), github.install(number, _finds_a_gpu))
     return _build_at(conda.name(number), conda.install(number))
+
+
+def _by_number(spec: str) -> str:
+    stable = re.fullmatch(r"github:(v\d+(\.\d+)+)", spec)
+    return github.name(github.build_of(stable[1])) if stable else spec
 
 
 def default_build(earlier: Sequence[str], say: Callable[[str], None]) -> Build:
@@ -66,7 +72,7 @@ def _default_version(source: str) -> int:
 
 def numbered_builds(good: str, bad: str) -> list[str]:
     """Every named build from one end to the other."""
-    first, last = _NUMBERED.fullmatch(good), _NUMBERED.fullmatch(bad)
+    first, last = (_NUMBERED.fullmatch(_by_number(end)) for end in (good, bad))
     if not (first and last and first[1] == last[1]):
         raise SuiteError(
             "Give two numbered builds of one source (conda:7126 conda:9222), or list every "

@@ -83,3 +83,8 @@ def out_of_memory(log: str) -> bool:
 
 def port_was_taken(log: str) -> bool:
     return "couldn't bind" in log
+
+
+def config_file(log: str) -> str | None:
+    """The user's, which comes after the system's."""
+    return next((path.strip() for path in re.findall(r"using config file: (.*)", log)[::-1]), None)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pytest_specdec.engine import Memory
 from pytest_specdec.engines.llamacpp.arguments import K_FLAGS, Arguments
+from pytest_specdec.machine.device import Memory
 from pytest_specdec.models.header import Header
 from pytest_specdec.models.source import Model
 from pytest_specdec.suite.kinds import kind_named

@@ -1,111 +1,139 @@
-"""Two running servers, which are asked and never started or stopped."""
+"""Two running servers, or a command that we start with and without its speculation."""
 
 import os
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from pytest_specdec.engine import Description, Identity, Launcher, Placement, Remarks, Request
-from pytest_specdec.engines.shared.openai_stream import (
-    CHAT,
-    WARM_UP,
-    read_stream,
-    sendable,
-    stop_words,
+from pytest_specdec.abilities import Unprepared
+from pytest_specdec.engine import Description, Identity, Launcher, Place, Placement, Remarks
+from pytest_specdec.engines.openai.client import Client, Launched
+from pytest_specdec.engines.openai.command import Command
+from pytest_specdec.engines.shared.container import is_container
+from pytest_specdec.engines.shared.python_server import (
+    Invocation,
+    PythonServer,
+    find_install,
+    line_of,
 )
-from pytest_specdec.engines.shared.transport import Transport, understood
+from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.errors import RequestError, ServerError, SuiteError
-from pytest_specdec.keys import API_KEY, shown_urls
-from pytest_specdec.prompts.routes import COMPLETIONS
-from pytest_specdec.records import Reply, Sampling
+from pytest_specdec.keys import API_KEY, hidden, shown_urls
+from pytest_specdec.machine.process import PORT
 from pytest_specdec.remedies import remedy
-from pytest_specdec.suite import Cell
+from pytest_specdec.shell import short_path, split_words
+from pytest_specdec.suite import Cell, Suite
 from pytest_specdec.suite.cells import Source
+from pytest_specdec.suite.kinds import UNKNOWN
 
-_SILENCE_S = 600  # it may have to load the model, or read a long prompt
-_NOTE = (
-    "These servers give only text and a token count, so times are by the client's clock. Nothing "
-    "shows whether speculation is on, other requests ran meanwhile, or the models are the same."
+_CLOCK = "This server gives no token ids or times, so its text and the client's clock are used."
+_UNSEEN = (
+    "Nothing shows whether other requests ran meanwhile, or whether the two models are the same."
 )
 
 
-class Compatible:
-    def __init__(self, timeout: float | None) -> None:
-        self._timeout = timeout or _SILENCE_S
+class Compatible(Unprepared):
+    def __init__(self, server: str | None, suite: Suite, place: Place) -> None:
+        """`server` is another install of the command's program, or a whole command with {port}."""
+        self._server, self._suite, self._place = server, suite, place
+        self._timeout = suite.measure.timeout
+
+    def why_not(self, cell: Cell, args: Sequence[str] = ()) -> str | None:
+        source = _source_of(cell)
+        if cell.speculation and not cell.as_typed:
+            return "this server's drafter is measured only as you type it"
+        if source.url or source.baseline_command or cell.is_baseline:
+            return None
+        typed = self._typed(source, args)
+        if typed.dialect and typed.given(typed.dialect.turns_it_on):
+            return None
+        return "the command turns on no speculation that we know"
 
     def launcher(self, cell: Cell, args: Sequence[str] = ()) -> Launcher:
-        source = cell.setup.source
-        if not (source and source.url):
-            raise SuiteError("The engine `openai` starts no server. Give its target a `url`.")
-        url = str(source.url if cell.speculation else source.baseline_url)
+        source = _source_of(cell)
+        if source.url:
+            return self._at_its_url(source, bool(cell.speculation))
+        command = typed = self._typed(source, [*cell.args, *args])
+        is_plain = cell.is_baseline and bool(source.baseline_command or typed.dialect)
+        if is_plain and source.baseline_command:
+            command = self._typed(replace(source, command=source.baseline_command), args)
+        elif is_plain and typed.dialect:
+            command = typed.without(typed.dialect.speculation)
+        how = Invocation(
+            words=command.words,
+            variables=command.variables,
+            environment=source.inherited | command.variables,
+            folder=source.folder_from(self._suite.folder),
+        )
+
+        def start(keep_log: Callable[[str], None]) -> Launched:
+            with tempfile.TemporaryDirectory(prefix="specdec-") as scratch:
+                words = command.runnable(Path(scratch, "settings.yaml"))
+                server = PythonServer(replace(how, words=words), API_KEY, keep_log)
+                settings = self._timeout, source.model, command.dialect
+                return Launched(server, self._place.say, *settings)
+
+        return how.launcher(
+            build=short_path(hidden(command.words)[0]),
+            to_paste=line_of(command.variables, command.words),
+            as_typed=line_of(typed.variables, typed.words),
+            open=start,
+            kind=None if is_plain else UNKNOWN,
+            remarks=Remarks(notes=[_CLOCK], findings=list(command.lossy_by_design())),
+        )
+
+    def _typed(self, source: Source, args: Sequence[str]) -> Command:
+        folder = source.folder_from(self._suite.folder)
+        if self._server and PORT in self._server:
+            return Command.typed([*split_words(self._server), *args], folder)
+        typed = Command.typed([*source.command, *args], folder)
+        if is_container(typed.words) and (not typed.has_port or typed.settings is not None):
+            raise SuiteError(
+                f"In this container's command, write {PORT} for the port that is published, and "
+                "give its settings as flags. Or start it yourself, and give --url."
+            )
+        if not self._server:
+            return typed
+        program = find_install(self._server, self._place.root, Path(typed.words[0]).name)
+        return replace(typed, words=[str(program), *typed.words[1:]])
+
+    def _at_its_url(self, source: Source, speculates: bool) -> Launcher:
+        def connect(url: str) -> tuple[Client, int]:
+            """With the length of the warm-up's prompt."""
+            http = Transport(url, source.api_key or os.environ.get(API_KEY))
+            client = Client(http, self._timeout, source.model, None)
+            try:
+                return client, client.warm_up().depth
+            except (RequestError, ServerError) as error:
+                raise ServerError(
+                    f"{shown_urls(url)} doesn't answer a streamed chat request: {error}. Check the "
+                    f"address. A server with a key needs {API_KEY}, and one with several models "
+                    f"needs {remedy('--model', '`model`')}."
+                ) from None
+
+        url = str(source.url if speculates else source.baseline_url)
         try:
-            server = Server(url, source, self._timeout)
-            if url != source.url:
-                _refuse_other_models(server, Server(source.url, source, self._timeout))
+            lengths = {own: connect(own)[1] for own in {str(source.url), url}}.values()
         except ServerError as error:
             raise SuiteError(str(error)) from error
+        if min(lengths) != max(lengths):
+            raise SuiteError(
+                f"At the two URLs, the models differ: one request is {min(lengths)} tokens long on "
+                f"one, and {max(lengths)} on the other. Give two servers of the same model and "
+                "chat template."
+            )
         return Launcher(
-            open=lambda keep_log: Server(url, source, self._timeout),
+            open=lambda keep_log: connect(url)[0],
             command=[],
             identity=Identity(build="OpenAI-compatible", arguments=[url]),
             placement=Placement.elsewhere(),
             description=Description(build=shown_urls(url)),
-            remarks=Remarks(notes=[_NOTE]),
+            remarks=Remarks(notes=[f"{_CLOCK} {_UNSEEN}"]),
         )
 
 
-class Server:
-    def __init__(self, url: str, source: Source, timeout: float) -> None:
-        key = source.api_key or os.environ.get(API_KEY)
-        self._http, self._timeout, self._model = Transport(url, key), timeout, source.model
-        try:
-            self.warm_up = self._warm_up()
-        except (RequestError, ServerError) as error:
-            raise ServerError(
-                f"{shown_urls(url)} doesn't answer a streamed chat request: {error}. Check the "
-                f"address. A server with a key needs {API_KEY}, and one with several models needs "
-                f"{remedy('--model', '`model`')}."
-            ) from None
-
-    def _warm_up(self) -> Reply:
-        """A server that wants to hear its only model's name is told it."""
-        request = Request(chat=WARM_UP, max_tokens=2, greedy=True)
-        try:
-            return self.generate(request)
-        except RequestError:
-            listed = self._http.look_up("/v1/models").get("data")
-            if self._model or not (isinstance(listed, list) and len(listed) == 1):
-                raise
-        with understood():
-            self._model = str(listed[0]["id"])
-        return self.generate(request)
-
-    def generate(self, request: Request) -> Reply:
-        is_raw = request.route == COMPLETIONS
-        asked = {**(request.original if is_raw else request.chat or {}), **request.sampling}
-        # Servers share no draws anyway, and a seed stops mlx-lm from batching requests.
-        asked.pop("seed", None)
-        if request.greedy:
-            asked["temperature"] = 0
-        body = sendable(asked, self._model, request.max_tokens)
-        pieces = self._http.pieces(COMPLETIONS if is_raw else CHAT, body, self._timeout)
-        with understood():
-            stream = read_stream(pieces)
-            temperature = float(body.get("temperature", 0))
-            return replace(
-                stream.reply("".join(chunk.text + chunk.calls for chunk in stream.chunks)),
-                max_tokens=request.max_tokens,
-                stop_words=stop_words(body),
-                sampling=Sampling(temperature=temperature) if temperature else None,
-            )
-
-    def close(self) -> str:
-        return "it is not ours to read"
-
-
-def _refuse_other_models(baseline: Server, server: Server) -> None:
-    ours, theirs = baseline.warm_up.depth, server.warm_up.depth
-    if ours != theirs:
-        raise SuiteError(
-            f"At the two URLs, the models differ: one request is {theirs} tokens long on one, and "
-            f"{ours} on the other. Give two servers of the same model and chat template."
-        )
+def _source_of(cell: Cell) -> Source:
+    if not ((source := cell.setup.source) and (source.url or source.command)):
+        raise SuiteError("The engine `openai` needs a target with a `command` or a `url`.")
+    return source

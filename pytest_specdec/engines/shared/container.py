@@ -23,7 +23,16 @@ _SWITCH = re.compile(
     r"|publish-all|no-\w+|oom-kill-disable|env-host|http-proxy|unsetenv-all|use-api-socket)"
 )
 _LONG_NAMES = {"-p": "--publish", "-e": "--env", "-v": "--volume", "--net": "--network"}
-_REPLACED = ("--name", "--publish", "--restart", "--env-file", "-P", "--publish-all", "--cidfile")
+_REPLACED: tuple[str, ...] = (
+    "--name",
+    "--publish",
+    "--restart",
+    "--env-file",
+    "-P",
+    "--publish-all",
+    "--cidfile",
+)
+_REPLACED += ("--sdnotify", "--cgroups")  # of a container that systemd runs
 _VOLUME = re.compile(r"((?:[A-Za-z]:[\\/])?[^:]+):([^:]+)")
 
 
@@ -43,7 +52,7 @@ class Container:
         if "run" not in words[:4]:
             raise SuiteError(
                 "A container needs `run`, or `compose up`. For one that is already running, "
-                f"give {remedy('--url', '`url` in the suite')}."
+                f"give {remedy('--running', '`url` in the suite')}."
             )
         self._folder, self._start = folder, list(words[: words.index("run") + 1])
         self._options: list[_Option] = []

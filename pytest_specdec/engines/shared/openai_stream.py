@@ -43,6 +43,7 @@ class Stream:
     first: dict[str, Any]  # the first event
     ending: dict[str, Any]  # the choice that has the reason
     totals: dict[str, Any]  # the event that has the usage
+    last_events: list[dict[str, Any]]  # from the one that has the reason
     wall_ms: float
 
     @property
@@ -78,7 +79,7 @@ class Stream:
 
 
 def read_stream(pieces: Sequence[Piece]) -> Stream:
-    chunks, first, ending, totals = [], None, None, None
+    chunks, last_events, first, ending, totals = [], [], None, None, None
     with _PARSING:
         for ms, event in _timed_events(pieces):
             first = first or event
@@ -88,11 +89,19 @@ def read_stream(pieces: Sequence[Piece]) -> Stream:
                 chunk = _chunk(ms, choice)
                 if chunk.text or chunk.calls or chunk.ids:
                     chunks.append(chunk)
+            last_events += [event] if ending else []
     if not (first and ending):
         raise RequestError("the reply isn't a stream, or broke off before its end")
     if not totals:
         raise RequestError("its stream has no `usage`, so the tokens can't be counted")
-    return Stream(chunks=chunks, first=first, ending=ending, totals=totals, wall_ms=pieces[-1][0])
+    return Stream(
+        chunks=chunks,
+        first=first,
+        ending=ending,
+        totals=totals,
+        last_events=last_events,
+        wall_ms=pieces[-1][0],
+    )
 
 
 def _timed_events(pieces: Sequence[Piece]) -> Iterator[tuple[float, dict[str, Any]]]:

@@ -22,8 +22,9 @@ _log = logging.getLogger(__name__)
 
 
 class Transport:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self._url, self._key = urlsplit(url), api_key
+    def __init__(self, url: str, api_key: str | None = None, own_routes: str = "") -> None:
+        """`own_routes` goes in front of each route that isn't OpenAI's."""
+        self._url, self._key, self._own_routes = urlsplit(url), api_key, own_routes
         # A kept connection fails now and then after a stream.
         self._headers = {"Connection": "close", "Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -50,6 +51,7 @@ class Transport:
         """The answer, as it arrived."""
         secure, started = self._url.scheme == "https", time.perf_counter()
         connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
+        path = path if path.startswith("/v1/") else self._own_routes + path
         data = None if body is None else json.dumps(body).encode()
         try:
             with closing(
@@ -85,6 +87,13 @@ class Transport:
                 problem = content.decode(errors="replace")
             raise refusal(problem, response.status)
         return pieces
+
+    def is_healthy(self, route: str = "/health") -> bool:
+        try:
+            self.send(route, None, 5)
+        except (RequestError, ServerError):
+            return False
+        return True
 
     def look_up(self, path: str, timeout: float = 30) -> dict[str, Any]:
         """The JSON object at a route that the server may lack. Else an empty one."""

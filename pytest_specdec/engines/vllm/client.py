@@ -22,9 +22,15 @@ from pytest_specdec.engines.shared.openai_stream import (
 from pytest_specdec.engines.shared.transport import Transport, understood
 from pytest_specdec.engines.vllm import counters, samplers
 from pytest_specdec.engines.vllm.replies import reply_of, spec_metrics, with_counts
-from pytest_specdec.errors import InvalidReplyError, RequestError, ServerError
-from pytest_specdec.prompts.routes import COMPLETIONS
-from pytest_specdec.records import Launch, Reply
+from pytest_specdec.errors import (
+    InvalidReplyError,
+    RefusedError,
+    RequestError,
+    SuiteError,
+)
+from pytest_specdec.prompts.routes import COMPLETIONS, MESSAGES, RESPONSES
+from pytest_specdec.records import Finding, Launch, Reply
+from pytest_specdec.remedies import remedy
 
 _SILENCE_S = 600  # the longest that isn't a hang
 _LATE_S = 60  # the same, under a budget
@@ -49,13 +55,9 @@ class Client:
         self.has_own_clock = True
         self.needs_totals = True  # from /metrics: replies lack counts, or others may use it
         self._expects_drafts = False
-
-    def is_healthy(self) -> bool:
-        try:
-            self._http.send("/health", None, 5)
-        except (RequestError, ServerError):
-            return False
-        return True
+        self._adapters: set[str] = set()
+        self._picks_tools = True  # until it refuses to
+        self._renders: dict[str, bool] = {}  # by route
 
     def warm_up(self, expects_drafts: bool) -> None:
         """With and without sampling, since a GPU compiles each on its first use."""
@@ -74,6 +76,8 @@ class Client:
                 (stream.totals.get("metrics") or {}).get("generation_time_ms")
             )
             tells_rounds = counters.rounds_of_metrics(told, ()) is not None or not self.drafts
+            listed = self._http.look_up("/v1/models").get("data") or ()
+            self._adapters = {own["id"] for own in listed if own.get("parent")}
             self.needs_totals = not (tells_rounds and usage.get("prompt_tokens_details"))
             self.started = Launch(
                 generated=self.untimed_tokens,
@@ -105,6 +109,45 @@ class Client:
         with understood():
             return list(map(int, self._ask("/tokenize", body)["tokens"]))
 
+    def encode_original(self, route: str, original: Mapping[str, Any]) -> list[int] | None:
+        with understood():
+            return list(map(int, self._render(route, original).get("token_ids", ()))) or None
+
+    def detours(self) -> list[Finding]:
+        text = (
+            "Requests to {} went as chat requests, which vLLM may read in another way. Start it "
+            "with --enable-scale-out, so that it tells how it reads them."
+        )
+        unfit = (route for route, renders in self._renders.items() if not renders)
+        return [Finding("other-route", text.format(route)) for route in unfit]
+
+    def tokens_read(self, route: str, original: Mapping[str, Any]) -> int | None:
+        """Its own reading is what is sent, so there is nothing to compare."""
+        return None
+
+    def _render(self, route: str, original: Mapping[str, Any]) -> dict[str, Any]:
+        """What that route makes of a request. Its own replies have no token ids or counts."""
+        if route not in (MESSAGES, RESPONSES) or not self._renders.get(route, True):
+            return {}
+        try:
+            with understood():
+                name = self._http.look_up("/v1/models")["data"][0]["id"]
+                rendered = dict(self._ask(f"{route}/render", {"model": name, **original}))
+        except RefusedError as error:
+            if not str(error).startswith("HTTP 404"):
+                raise
+            rendered = {}
+        self._renders[route] = bool(rendered)
+        return {} if rendered.get("features") else rendered  # an image is more than its tokens
+
+    def _as_rendered(self, request: Request) -> dict[str, Any]:
+        """The completion that does what the request's own route would. Empty if there is none."""
+        if not (rendered := self._render(request.route, request.original)):
+            return {}
+        told = rendered["sampling_params"]
+        kept = (*samplers.NEUTRAL, "stop", "structured_outputs", "thinking_token_budget")
+        return {"prompt": request.ids} | {key: told[key] for key in kept if key in told}
+
     def decode(self, ids: Sequence[int]) -> str:
         with understood():
             text: str = self._ask("/detokenize", {"tokens": list(ids)})["prompt"]
@@ -118,6 +161,20 @@ class Client:
         return reply
 
     def generate(self, request: Request) -> Reply:
+        if request.model in self._adapters and not self._model:
+            raise SuiteError(
+                f"The requests are for the adapter {request.model}, and would go to its base "
+                f"model. Name it with {remedy('--model', '`model`')}."
+            )
+        try:
+            return self._generate(request)
+        except RefusedError as error:
+            if not (self._picks_tools and "--enable-auto-tool-choice" in str(error)):
+                raise
+        self._picks_tools = False
+        return self._generate(request)
+
+    def _generate(self, request: Request) -> Reply:
         body = self._body(request)
         route = CHAT if "messages" in body else COMPLETIONS
         # A reply that ends at a stop word comes without its draft counters.
@@ -137,6 +194,10 @@ class Client:
         if request.chat is None or request.route == COMPLETIONS:
             asked.pop("messages", None)
             asked["prompt"] = request.ids
+        elif rendered := self._as_rendered(request):
+            asked = rendered | dict(request.sampling)
+        elif "tools" in asked and not self._picks_tools:
+            asked.setdefault("tool_choice", "none")  # which keeps them in the prompt
         if "repeat_penalty" in asked:
             asked["repetition_penalty"] = asked.pop("repeat_penalty")
         asked.pop("include_reasoning", None)  # or the token ids are hidden with it

@@ -1,21 +1,25 @@
 """A command that starts vLLM, with all that its --config file adds."""
 
 import json
+import os
 import re
-import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from pytest_specdec.engines.shared.as_typed import text_of, words_and_variables
+from pytest_specdec.engines.shared.as_typed import words_and_variables
 from pytest_specdec.engines.shared.container import Container, is_container
 from pytest_specdec.engines.shared.outputs import Outputs
+from pytest_specdec.engines.shared.python_server import (
+    Invocation,
+    find_install,
+    line_of,
+    settings_in,
+)
 from pytest_specdec.engines.vllm.arguments import Arguments, program_length
-from pytest_specdec.errors import BuildError, SuiteError
+from pytest_specdec.errors import SuiteError
 from pytest_specdec.keys import hidden
 from pytest_specdec.machine.process import PORT
 from pytest_specdec.shell import find_program
@@ -44,17 +48,29 @@ class Command:
     program: list[str]  # up to `serve`, or to a container's image
     arguments: Arguments = field(repr=False)
     variables: dict[str, str] = field(default_factory=dict, repr=False)
+    inherited: dict[str, str] = field(default_factory=dict, repr=False)  # the other variables
+    folder: Path
 
     @classmethod
-    def typed(cls, command: Sequence[str], folder: Path) -> "Command":
+    def typed(
+        cls, command: Sequence[str], folder: Path, inherited: Mapping[str, str] = os.environ
+    ) -> "Command":
         words, variables = words_and_variables(command)
         # A script that passes its arguments on has no `serve` to go by.
         length = program_length(words) or 1
         typed = cls(
-            program=words[:length], arguments=Arguments.of(words[length:]), variables=variables
+            program=words[:length],
+            arguments=Arguments.of(words[length:]),
+            variables=variables,
+            inherited=dict(inherited),
+            folder=folder,
         )
         if file := typed.arguments.value("--config"):
-            typed = typed._with_settings(_settings_in(folder / file))
+            path = Container(words, folder).on_host(file) if typed.is_container else folder / file
+            if not path:
+                raise SuiteError(f"{file} is only inside the container. Mount it, with -v.")
+            settings = settings_in(path).items()
+            typed = typed._with_settings({str(key).replace("_", "-"): own for key, own in settings})
         if flag := next(filter(typed.arguments.has, _UNREACHABLE), None):
             raise SuiteError(f"With {flag}, the server has no plain HTTP port. Leave it out.")
         return typed
@@ -82,50 +98,48 @@ class Command:
                 "An install can't replace the program inside a container or a script. Compare two "
                 "of those with `specdec versus -- COMMAND -- COMMAND`."
             )
-        return replace(self, program=[*self.program[:at], str(find_install(name, folder)), "serve"])
+        return replace(
+            self, program=[*self.program[:at], str(find_install(name, folder, "vllm")), "serve"]
+        )
 
-    def runnable(self, folder: Path) -> tuple[list[str], list[str]]:
-        """On a free loopback port; and what stops it, if it is a container."""
+    @property
+    def slots(self) -> int | None:
+        most = self.arguments.value("--max-num-seqs") or ""
+        return int(most) if most.isdecimal() else None
+
+    @property
+    def line(self) -> str:
+        return line_of(self.variables, [*self.program, *self.arguments.words])
+
+    def invocation(self) -> Invocation:
+        """On a free loopback port."""
         arguments = self.arguments.without("--host", "--port")
         on_loopback = [*arguments.words, "--host", "127.0.0.1", "--port", PORT]
-        if not self.is_container:
-            return OUTPUTS.out_of_command([*self.program, *on_loopback]), []
-        container = Container(self.program, folder)
-        front = [*container.contained(self.arguments.value("--port")), *container.arguments]
-        words = on_loopback if container.shares_our_network else self.arguments.words
-        return OUTPUTS.out_of_command([*front, *words]), container.stop
+        words, stop = [*self.program, *on_loopback], []
+        if self.is_container:
+            container = Container(self.program, self.folder)
+            words = [*container.contained(self.arguments.value("--port")), *container.arguments]
+            words += on_loopback if container.shares_our_network else self.arguments.words
+            stop = container.stop
+        return Invocation(
+            words=OUTPUTS.out_of_command(words),
+            variables=self.variables,
+            environment=OUTPUTS.out_of_environment(self.inherited | self.variables),
+            folder=self.folder,
+            stop=stop,
+        )
 
-    def version(self, folder: Path) -> str | None:
+    def version(self) -> str | None:
         """Of the package beside the program. Asking the program takes many seconds."""
         if self.is_container:
             return None
         name = self.program[0]
-        if not (found := find_program(name, folder, self.variables.get("PATH"))):
+        if not (found := find_program(name, self.folder, self.variables.get("PATH"))):
             raise SuiteError(f"There is no program {hidden([name])[0]}. Give its whole path.")
         prefix = Path(found).parent.parent
         sites = [*prefix.glob("lib/python*/*-packages"), prefix / "Lib" / "site-packages"]
         installed = distributions(name="vllm", path=list(map(str, sites)))
         return next((own.version for own in installed), None)
-
-
-def find_install(name: str, folder: Path) -> Path:
-    path = folder / Path(name).expanduser()
-    for candidate in (path, path / "vllm", path / "bin" / "vllm", name):
-        if found := shutil.which(candidate):
-            return Path(found).absolute()
-    raise BuildError(f"There is no vLLM at {name}. Name its program, or its environment's folder.")
-
-
-def _settings_in(path: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(text_of(path))
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}" if mark else ""
-        raise SuiteError(f"{path} isn't YAML{where}. Mend it.") from None
-    if not isinstance(settings, dict):
-        raise SuiteError(f"{path} holds no settings. Write one `flag: value` on each line.")
-    return {str(key).replace("_", "-"): value for key, value in settings.items()}
 
 
 def _flags_of(settings: dict[str, Any]) -> Iterator[str]:

@@ -52,7 +52,7 @@ class Remote(Client):
         return []
 
     def why_gone(self, within: float = 0) -> str | None:
-        return None if self.is_healthy() else "it stopped answering"
+        return None if self._http.is_healthy() else "it stopped answering"
 
     def close(self) -> str:
         return "it is not ours to read"

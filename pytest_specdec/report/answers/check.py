@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted, fastest, speedups
 from pytest_specdec.records import Asked, Finding
 from pytest_specdec.records.kinds import is_ngram

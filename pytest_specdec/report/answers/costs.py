@@ -1,6 +1,6 @@
 """Where a server's time and memory go, against its baseline's."""
 
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.report.answers.chart import share_words
 from pytest_specdec.report.answers.sizes import sizes_sentence
 from pytest_specdec.report.words.sentences import counted, sentences

@@ -1,7 +1,7 @@
 """The answer of a health run."""
 
 from pytest_specdec.analysis.basis.evidence import sentence
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.records import Asked
 from pytest_specdec.report.answers.failures import failure_headline
 from pytest_specdec.report.answers.opening import Fact, Opening, Safety, Step

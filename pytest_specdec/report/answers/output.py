@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from pytest_specdec.analysis.basis.evidence import sentence
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.cell.scope import Scope, narrowest
 from pytest_specdec.report.answers.opening import Safety
 from pytest_specdec.report.words.sentences import case_sentence

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.report.answers.chart import MOST_BARS, Bar, Chart
 from pytest_specdec.report.answers.failures import failure_headline

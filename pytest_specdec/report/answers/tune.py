@@ -1,6 +1,6 @@
 """The answer of `tune`: change the setting, or keep it?"""
 
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.choice.decision import WORTH_A_CHANGE, Decision
 from pytest_specdec.analysis.outcomes import ranked
 from pytest_specdec.records import Asked

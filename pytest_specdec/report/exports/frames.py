@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from pytest_specdec.analysis.basis.sample import Pair
-from pytest_specdec.analysis.cell.result import CellResult, LoadRun
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.change.stored import pairs_of
+from pytest_specdec.analysis.faults.damage import LoadRun
 from pytest_specdec.report.exports.documents import cell_document
 
 _NESTED = (

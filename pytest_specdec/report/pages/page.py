@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.report.answers.opening import Opening
 from pytest_specdec.report.answers.openings import openings

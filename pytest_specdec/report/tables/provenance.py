@@ -1,6 +1,6 @@
 """What was left out, and what the figures were measured on."""
 
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.records import ModelFile
 from pytest_specdec.report.tables.table import Column, Table, table

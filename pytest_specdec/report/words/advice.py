@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.analysis.speed.thresholds import pays
 from pytest_specdec.analysis.summary import Summary

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.remedies import remedy
 
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import psutil
 
-from pytest_specdec.engine import Memory
 from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.drafting import k_flags, lookup_flags
 from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help
 from pytest_specdec.engines.llamacpp.known import names_the_server
 from pytest_specdec.engines.llamacpp.stages import Stage
+from pytest_specdec.machine.device import Memory
 from pytest_specdec.models.compatibility import has_mtp_head, kind_of_file, vocabulary_mismatch
 from pytest_specdec.models.source import Model
 from pytest_specdec.records import Finding
@@ -54,6 +54,9 @@ def unused_drafter(given: Arguments, draft: Model | None) -> Finding | None:
 def mistakes(given: Arguments, target: Model | None, draft: Model | None) -> Iterator[Finding]:
     flags, kind = given.help, kind_asked_for(given, draft)
     yield from _unknown_kinds(given)
+    for flag in filter(given.has, ("--spec-synth-len", "--spec-synth-rates")):
+        text = f"{flag} accepts drafts whatever they say, so the output isn't the target's."
+        yield Finding("lossy-by-design", f"{text} Take it out.", fails=True)
     for item in given.items:
         if option := flags.removed.get(item.flag):
             said = re.sub(r"\(env: \w+\)", "", option.text.partition("has been removed")[2])
@@ -121,5 +124,5 @@ def memory_held(needed: Memory | None, free: Memory | None, model: str | None) -
                     "memory-held",
                     f"Another llama-server (pid {process.pid}) is running and holds memory. It was "
                     "left alone. Stop it while you measure"
-                    f"{remedy(', or measure it as it runs with --url')}.",
+                    f"{remedy(', or use --running, which waits for that')}.",
                 )

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from threading import Timer
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import psutil
 
 from pytest_specdec.engine import Description, Identity, Launcher, Placement
 from pytest_specdec.engines.llamacpp.client import Client
-from pytest_specdec.engines.llamacpp.endpoint import context_of, slots_of
+from pytest_specdec.engines.llamacpp.endpoint import as_reported
 from pytest_specdec.engines.shared.sameness import PROBES, predict_otherwise
 from pytest_specdec.engines.shared.transport import Transport, understood
 from pytest_specdec.errors import RequestError, ServerError, SuiteError
-from pytest_specdec.keys import shown_urls
+from pytest_specdec.keys import API_KEY, shown_urls
 from pytest_specdec.machine.process import FIRST_NOTICE_S
 from pytest_specdec.records import Launch
 from pytest_specdec.remedies import remedy
@@ -35,8 +35,7 @@ _META = {
 
 class Remote(Client):
     def __init__(self, url: str, source: Source, timeout: float | None) -> None:
-        key = source.api_key or os.environ.get("LLAMA_API_KEY")
-        super().__init__(Transport(url, key), timeout or _LOADING_S)
+        super().__init__(_transport(url, source), timeout or _LOADING_S)
         self.model = source.model
         try:
             self.warm_up()
@@ -46,14 +45,11 @@ class Remote(Client):
                 "address. A server with a key needs LLAMA_API_KEY, and one with several models "
                 f"needs {remedy('--model', '`model`')}."
             ) from error
-        told = self.properties()
-        self.started = Launch(
-            generated=self.untimed_tokens, ctx=context_of(told), slots=slots_of(told)
-        )
+        told = as_reported(self.properties())
+        self.started = Launch(generated=self.untimed_tokens, kinds=self.kinds, **told)
 
     def model_facts(self) -> dict[str, Any]:
-        path = str(self.properties().get("model_path", ""))
-        facts = {"file name": path.replace("\\", "/").rpartition("/")[2]}
+        facts = {"file name": self.started.model}
         with suppress(RequestError), understood():
             listed = json.loads(self._http.send("/v1/models", None, 30))["data"]
             (entry,) = [own for own in listed if own["id"] == self.model] or listed
@@ -85,12 +81,18 @@ def _refuse_other_models(baseline: Remote, server: Remote) -> None:
         )
 
 
+def _transport(url: str, source: Source) -> Transport:
+    """llama-swap passes llama-server's own routes on only under the model's name."""
+    key = source.api_key or os.environ.get(API_KEY)
+    if source.model and "running" in Transport(url, key).look_up("/running"):
+        return Transport(url, key, own_routes=f"/upstream/{quote(source.model)}")
+    return Transport(url, key)
+
+
 def is_llama_server(source: Source) -> bool:
-    """A proxy with several models passes /props on only for one of them."""
-    http = Transport(str(source.url), source.api_key or os.environ.get("LLAMA_API_KEY"))
-    told = http.look_up("/props")
-    if source.model and "build_info" not in told:
-        told = http.look_up(f"/props?{urlencode({'model': source.model})}", _LOADING_S)
+    """A router gives its model's properties only when that is named."""
+    query = f"?{urlencode({'model': source.model})}" if source.model else ""
+    told = _transport(str(source.url), source).look_up(f"/props{query}", _LOADING_S)
     return "build_info" in told or "model_path" in told
 
 

@@ -1,5 +1,6 @@
 """One model of a router, as the command that the router would start for it."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,9 +8,17 @@ from pathlib import Path, PurePosixPath
 
 from pytest_specdec.engines.llamacpp.arguments import ROUTER_FLAGS, TARGET_FLAGS, Arguments
 from pytest_specdec.engines.llamacpp.own.preset import Preset, is_passed_on
-from pytest_specdec.engines.llamacpp.own.typed import Changes, Typed, chosen_name, diff_of_flags
+from pytest_specdec.engines.llamacpp.own.typed import (
+    ASK_IT,
+    UNNAMED,
+    Changes,
+    Typed,
+    chosen_name,
+    diff_of_flags,
+)
 from pytest_specdec.errors import SuiteError
 
+_COMPANION = re.compile("mmproj|^(mtp|dflash|dspark)-")  # of a model, and none itself
 Locate = Callable[[str], Path | None]  # from a path that the server sees to ours
 
 
@@ -19,7 +28,7 @@ def is_router(given: Arguments) -> bool:
 
 def routed(typed: Typed, front: list[str], given: Arguments, name: str, locate: Locate) -> Typed:
     """`given` are the router's arguments, which follow `front`. They override the preset's."""
-    listed = _models_in(given.value("--models-dir"), locate)
+    listed = _models_in(given.value("--models-dir"), locate, name)
     if "/" in name:  # it may be in llama.cpp's cache
         listed.setdefault(name, [])
     if preset := given.value("--models-preset"):
@@ -56,7 +65,7 @@ def _found(path: str, locate: Locate) -> Path:
     raise SuiteError(f"{path} is only inside the container. Mount it from a folder, with -v.")
 
 
-def _models_in(folder: str | None, locate: Locate) -> dict[str, list[str]]:
+def _models_in(folder: str | None, locate: Locate, name: str) -> dict[str, list[str]]:
     """A file is a model, and so is a folder, with its projector and the parts of a split file."""
     if not folder:
         return {}
@@ -71,11 +80,15 @@ def _models_in(folder: str | None, locate: Locate) -> dict[str, list[str]]:
         inside = sorted(entry.glob("*.gguf"))
         projectors = [path for path in inside if "mmproj" in path.name]
         weights = [path for path in inside if path not in projectors]
-        first_parts = [path for path in weights if "-00001-of-" in path.name]
+        later_parts = [path for path in weights if re.search(r"-(?!00001)\d{5}-of-", path.name)]
+        if name.lower() in (entry.name.lower(), UNNAMED) and (
+            len(weights) - len(later_parts) > 1 or projectors[1:]
+        ):
+            raise SuiteError(f"Builds differ in which files of {entry} they take. {ASK_IT}")
         if weights:
-            models[entry.name] = ["--model", as_given((first_parts or weights)[0])]
+            models[entry.name] = ["--model", as_given(weights[0])]
             models[entry.name] += ["--mmproj", as_given(projectors[0])] if projectors else []
-        elif entry.suffix == ".gguf":
+        elif entry.suffix == ".gguf" and not _COMPANION.search(entry.name):
             models[entry.stem] = ["--model", as_given(entry)]
     return models
 

@@ -19,6 +19,7 @@ from pytest_specdec.errors import ServerError, SuiteError
 from pytest_specdec.keys import hidden
 from pytest_specdec.known import RUNNERS
 from pytest_specdec.machine.process import ServerProcess, listens
+from pytest_specdec.machine.running_command import with_its_program
 from pytest_specdec.machine.running_servers import OUR_MARK, is_script
 from pytest_specdec.records import Finding
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
@@ -56,7 +57,7 @@ def runs_elsewhere(typed: Typed, folder: Path) -> bool:
         instead = _INSTEAD.get(program, usual)
         raise SuiteError(
             f"{hidden(typed.words)[0]} starts a server through {program}, where we couldn't stop "
-            f"it, so it was not run. Give {instead} instead."
+            f"it, so it was not run. Give {instead} instead, or use --running."
         )
     if elsewhere and (writer := writer_in(text.split())):  # no latch reaches that far
         raise OutOfReachError.of(writer)
@@ -113,7 +114,7 @@ def started_by(typed: Typed, folder: Path, say: Callable[[str], None]) -> Typed:
     if not seen:
         raise SuiteError(
             f"We ran {name}, and saw it start no llama-server. It said: {log.likely_cause(said)}\n"
-            "Give llama-server's own command instead."
+            "Use --running. For another kind of server, give --baseline-command too."
         )
     scripts = [path.name for path in _scripts(typed, folder)]
     findings = list(typed.findings)
@@ -140,18 +141,15 @@ def server_command(process: psutil.Process, is_held: bool = False) -> Typed | No
         )
         if not has_model or "--help" in words or "--version" in words:
             return None
-        program = Path(process.exe())
-        # A server that is itself a script follows its interpreter.
-        own = [at for at, word in enumerate(words[:3]) if names_the_server(word)]
+        command = with_its_program(process, env.get("PATH"))
         serves = listens(process) or (is_held and "--port" in words and not process.children())
-        if own and own[0] and is_script(folder / words[own[0]]):
-            program, words = folder / words[own[0]], words[own[0] :]
-        elif own[:1] != [0] and not (serves and ".gguf" in " ".join(words)):
+        is_named = names_the_server(words[0]) or names_the_server(command[0])
+        if not (is_named or (serves and ".gguf" in " ".join(words))):
             return None
         changed = {
             name: value
             for name, value in env.items()
             if os.environ.get(name) != value and name not in _NOT_THE_SCRIPTS
         }
-        return Typed(words=[str(program), *words[1:]], env=changed, folder=folder)
+        return Typed(words=command, env=changed, folder=folder)
     return None

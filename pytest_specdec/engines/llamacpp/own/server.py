@@ -44,6 +44,7 @@ _FLAGS_IN_A_WORD = re.compile(r"\s(--spec-type|--model-draft|-md)\s")
 
 # Assumed of a wrapper that doesn't pass --help on.
 _USUAL_FLAGS = "--spec-type draft-simple\n--spec-draft-n-max N\n--spec-draft-p-min P"
+_USUAL_PORT = "8080"
 _MOST_FILES = 999  # words of a command that are looked for on disk
 
 
@@ -68,7 +69,7 @@ class OwnServer:
         named: bool,
     ) -> None:
         """`build` is the suite's, which takes the program's place if the user has `named` one."""
-        self._suite, self._place = suite, place
+        self._suite, self._place, self._inherited = suite, place, source.inherited
         self._setup = setup = Setup(source, name, suite.folder, build, named, place.say)
         self._typed, self._folder = setup.typed, setup.folder
         self._build = setup.runner if isinstance(setup.runner, Build) else None
@@ -91,7 +92,7 @@ class OwnServer:
 
     def _as_typed(self, cell: Cell, args: Sequence[str]) -> Arguments:
         return self._setup.given(
-            [*self._typed.words, *cell.baseline.args, *args], os.environ | self._typed.env
+            [*self._typed.words, *cell.baseline.args, *args], self._inherited | self._typed.env
         )
 
     def _model(self, name: str | None) -> Model | None:
@@ -168,7 +169,7 @@ class OwnServer:
         variables = {option.variable for option in changed}
         unset = {
             name
-            for name in {*os.environ, *self._typed.env, *given.env}
+            for name in {*self._inherited, *self._typed.env, *given.env}
             if name in variables or (cell.is_baseline and _SPECULATIVE_VARIABLE.fullmatch(name))
         }
         return _Edit([*cell.args, *args], cell.switched_off, changes, unset)
@@ -208,7 +209,9 @@ class OwnServer:
 
     def _before_its_models(self, cell: Cell, edit: _Edit) -> Invocation:
         typed, build, container = self._typed, self._build, self._setup.container
-        environment = {k: v for k, v in (os.environ | typed.env).items() if k not in edit.unset}
+        environment = {
+            k: v for k, v in (self._inherited | typed.env).items() if k not in edit.unset
+        }
         command = self._changed(self._runnable, edit)
         given = self._setup.given(command, environment)
         if build:
@@ -268,7 +271,7 @@ class OwnServer:
         cell, given, target, findings = invocation.cell, invocation.given, invocation.target, []
         if cell.as_typed:
             findings = [*self._typed.findings, *mistakes.mistakes(given, target, invocation.draft)]
-        elif cell.is_baseline:
+        elif cell.is_baseline and not (cell.setup.source and cell.setup.source.pid):
             free = invocation.device.free_memory(invocation.lister)
             findings = list(mistakes.memory_held(invocation.memory, free, given.value("-m", "-hf")))
         suggested = self._candidates(target, mistakes.kind_asked_for(as_typed))
@@ -286,7 +289,8 @@ class OwnServer:
             if Arguments(words[1:], self._help).value("--port") == PORT:
                 words[1:] = edited(Arguments(words[1:], self._help), {"--port": None})
             words[1:1] = self._build.subcommand
-        front = [word for name in sorted(unset & set(os.environ)) for word in ("-u", name)]
+        words = [word.replace(PORT, _USUAL_PORT) for word in words]
+        front = [word for name in sorted(unset & set(self._inherited)) for word in ("-u", name)]
         front += [f"{name}={value}" for name, value in self._typed.env.items() if name not in unset]
         return runnable_line(hidden(["env", *front, *words] if front else words))
 

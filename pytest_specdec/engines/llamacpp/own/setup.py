@@ -16,6 +16,7 @@ from pytest_specdec.engines.llamacpp.own import compose, router, script
 from pytest_specdec.engines.llamacpp.own.preset import Preset
 from pytest_specdec.engines.llamacpp.own.swap import Swap
 from pytest_specdec.engines.llamacpp.own.typed import (
+    ASK_IT,
     Typed,
     diff_of_flags,
     typed_command,
@@ -50,7 +51,11 @@ class Setup:
         say: Callable[[str], None],
     ) -> None:
         """`build` is the suite's, which takes the program's place if the user has `named` one."""
-        self.folder, self._named, self._say = folder, build if named else None, say
+        self.folder, self._inherited = (
+            source.folder_from(folder),
+            source.inherited,
+        )
+        self._named, self._say = build if named else None, say
         name = source.model or name
         if source.preset:
             preset = Preset(self._path(source.preset), name)
@@ -105,6 +110,8 @@ class Setup:
             runner = "podman" if shutil.which("podman") and not shutil.which("docker") else "docker"
             words = [runner, "compose", "-f", typed.words[0], "up", *typed.words[1:]]
             typed = replace(typed, words=words)
+        elif first.suffix == ".container":
+            raise SuiteError(f"Only Podman can read {first.name}. {ASK_IT}")
         elif first.stem == "llama-swap":
             raise SuiteError(
                 "That starts llama-swap. Give its file and a model: "
@@ -120,8 +127,8 @@ class Setup:
         typed, words = self.typed, self.typed.words
         if (engine := engine_of(words)) != DEFAULT_ENGINE:
             raise SuiteError(
-                f"That starts {engine}, whose command isn't read from a file. Give it after --: "
-                f"{command_line(hidden(words))}"
+                f"That starts {engine}, whose command isn't read from a file. Use --running, or "
+                f"give it after --: {command_line(hidden(words))}"
             )
         if is_container(words):
             return self._unless_named(Wrapper(typed, self.folder, self._say))
@@ -184,7 +191,7 @@ class Setup:
         )
 
     def _route(self, name: str, was_asked_for: bool) -> None:
-        given = self.given(self.typed.words, os.environ | self.typed.env)
+        given = self.given(self.typed.words, self._inherited | self.typed.env)
         if was_asked_for and given.has(*TARGET_FLAGS):
             raise SuiteError(
                 f"{remedy('--model', '`model`')} picks one model of a router, and this command "

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.help_text import Help
 from pytest_specdec.engines.llamacpp.own.filters import Filters, filters_of
 from pytest_specdec.engines.llamacpp.own.typed import (
@@ -18,6 +19,7 @@ from pytest_specdec.engines.llamacpp.own.typed import (
     Typed,
     chosen_name,
     diff_of,
+    diff_of_flags,
     typed_command,
 )
 from pytest_specdec.engines.shared.as_typed import (
@@ -54,6 +56,7 @@ class Swap:
             self._asked = str(name) if name in known else next(alike, chosen)
             self._cmd = _without_comments(self._entry["cmd"]).rstrip()
         except (KeyError, TypeError, AttributeError, ValueError) as error:
+            _refuse_no_break_spaces(path)
             raise SuiteError(
                 f"{path} isn't a llama-swap file: it needs `models`, each with a `cmd` of text. "
                 "A compose file is given as a command: -- docker compose -f FILE up."
@@ -155,39 +158,48 @@ class Swap:
         return _as_text(self._macros[name])
 
     def _diff(self, flags: Help, changes: Changes) -> str:
+        """Of the file's own lines, so that `patch` takes it."""
+
         def pattern(flag: str) -> re.Pattern[str]:
             names = "|".join(map(re.escape, flags.aliases(flag)))
             return re.compile(rf"(?<!\S)({names})(?!\S){_VALUE} ?")
 
-        def count(text: str) -> int:
-            return sum(len(pattern(flag).findall(text)) for flag in changes)
-
-        # A flag that comes from a macro can be changed for this model only by writing it out.
-        written_out = self._expanded(self._cmd, keep=("PORT", "MODEL_ID"))
-        text, added = written_out if count(written_out) > count(self._cmd) else self._cmd, []
-        for flag, value in changes.items():
-            found = list(pattern(flag).finditer(text))
-            for match in reversed(found):
-                kept = match is found[0] and value is not None
-                new = f"{command_line([match[1], str(value)])} " if kept else ""
-                text = text[: match.start()] + new + text[match.end() :]
-            added += [flag, value] if value is not None and not found else []
-        variables = {flags.options[f].variable for f in changes if f in flags.options}
-        env = [str(line) for line in self._entry.get("env") or ()]
-        after = [*text.split("\n"), command_line(added)]
-        return diff_of(
-            self._as_yaml(self._cmd.split("\n"), env),
-            self._as_yaml(after, [line for line in env if line.partition("=")[0] not in variables]),
-            self._path.name,
-            f"{self.name}:",
+        # A comment may hold a key.
+        before = [_without_comments(line).rstrip() for line in text_of(self._path).split("\n")]
+        lines, left = [[line] for line in before], dict(changes)
+        cmd, env = (_node_at(self._path, "models", self.name, key) for key in ("cmd", "env"))
+        span = (
+            range(cmd.start_mark.line, cmd.end_mark.line + bool(cmd.end_mark.column)) if cmd else ()
         )
-
-    def _as_yaml(self, cmd: list[str], env: list[str]) -> list[str]:
-        lines = [f"  {self.name}:", "    cmd: |"]
-        lines += [f"      {line.rstrip()}" for line in cmd if line.strip()]
-        if env:
-            lines += ["    env:", *(f"      - {line}" for line in env)]
-        return lines
+        rows = [at for at in span if before[at]]
+        variables = {flags.options[flag].variable for flag in changes if flag in flags.options}
+        unset = [
+            own for own in (env.value if env else ()) if str(own.value).split("=")[0] in variables
+        ]
+        is_quoted = getattr(cmd, "style", "'") in ("'", '"')
+        if is_quoted or (unset and getattr(env, "flow_style", False)):  # we don't write those
+            given = Arguments(self._words(self._cmd), flags, self.typed().env)
+            return diff_of_flags(given, f"{self._path.name}, {self.name}", changes)
+        for at in rows:
+            # A flag that comes from a macro can be changed for this model only by writing it out.
+            written_out = re.sub(
+                r"\s*\n\s*", " ", self._expanded(before[at], keep=("PORT", "MODEL_ID"))
+            )
+            there = [flag for flag in changes if pattern(flag).search(written_out)]
+            if not all(pattern(flag).search(before[at]) for flag in there):
+                lines[at] = [written_out]
+            for flag in there:
+                value = left.pop(flag, None)
+                start, name, _, rest = pattern(flag).split(lines[at][0], 1)
+                new = "" if value is None else f"{command_line([name, value])} "
+                lines[at] = [(start + new + pattern(flag).sub("", rest)).rstrip()]
+        if added := [word for pair in left.items() if pair[1] is not None for word in pair]:
+            indent = re.split(r"\S", before[rows[-1]])[0] + "  " * (len(rows) == 1)
+            lines[rows[-1]].append(indent + command_line(map(str, added)))
+        for item in unset:
+            lines[item.start_mark.line] = []
+        after = (line for own in lines for line in own)
+        return diff_of(before, after, self._path.name, f"{self.name}:")
 
 
 @lru_cache(maxsize=4)
@@ -196,6 +208,13 @@ def _read(path: Path, text: str, variables: frozenset[tuple[str, str]]) -> _File
     whole = _loaded(path, text)
     models = {str(key): dict(entry) for key, entry in whole["models"].items()}
     return _File(models, dict(whole.get("macros") or {}))
+
+
+def _node_at(path: Path, *keys: str) -> yaml.Node | None:
+    node: yaml.Node | None = yaml.compose(text_of(path), yaml.SafeLoader)
+    for key in keys:
+        node = next((own for name, own in node.value if name.value == key), None) if node else None
+    return node
 
 
 def _loaded(path: Path, text: str) -> Any:
@@ -215,6 +234,7 @@ def _loaded(path: Path, text: str) -> Any:
     except RecursionError:
         raise SuiteError(f"{path} nests too deeply, or an alias holds itself. Mend it.") from None
     except yaml.YAMLError as error:
+        _refuse_no_break_spaces(path)
         # The parser's own words quote the line, which may hold a key.
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -230,3 +250,12 @@ def _as_text(value: Any) -> str:
 @lru_cache
 def _without_comments(text: str) -> str:
     return _QUOTED_OR_COMMENT.sub(lambda match: match[1] or "", text)
+
+
+def _refuse_no_break_spaces(path: Path) -> None:
+    for number, line in enumerate(text_of(path).split("\n"), 1):
+        if re.match("(\\s*|[^:]*:)\N{NO-BREAK SPACE}", line):
+            raise SuiteError(
+                f"{path}, line {number} has a no-break space, as text from a web page may. "
+                "Type a plain space in its place."
+            )

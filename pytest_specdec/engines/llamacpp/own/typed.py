@@ -18,6 +18,7 @@ from pytest_specdec.remedies import remedy
 from pytest_specdec.shell import command_line
 
 Changes = Mapping[str, str | None]  # a flag, and its new value or None to take it out
+ASK_IT = "Start the server as you always do, and use --running."
 UNNAMED = "server"  # a target's name when the user gave none
 
 

@@ -1,21 +1,21 @@
 """The command of a systemd service."""
 
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_specdec.engines.llamacpp.own.typed import Typed, typed_command
+from pytest_specdec.engines.llamacpp.own.typed import ASK_IT, Typed, typed_command
 from pytest_specdec.engines.shared.as_typed import ASSIGNMENT, text_of
 from pytest_specdec.errors import SuiteError
 
 _SETTING = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t]*$", re.MULTILINE)
+_QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+_ESCAPES = dict(zip("abfnrtvs\\\"'", "\a\b\f\n\r\t\v \\\"'", strict=True))
 _COMMENT = re.compile(r"^[ \t]*[#;].*\n?", re.MULTILINE)
 
 
 def unit_command(path: Path) -> Typed:
-    overrides = sorted(path.with_name(f"{path.name}.d").glob("*.conf"))  # from `systemctl edit`
-    whole = "\n".join(map(text_of, [path, *overrides]))
+    whole = "\n".join(map(text_of, [path, *_drop_ins(path)]))
     text = re.sub(r"\\[ \t]*\n", " ", _COMMENT.sub("", whole))
     variables: dict[str, str] = {}
     from_files: dict[str, str] = {}
@@ -23,29 +23,60 @@ def unit_command(path: Path) -> Typed:
     try:
         for key, value in _SETTING.findall(text):
             if key == "Environment":
-                added = _assigned(shlex.split(_with_home(value, path)))
+                added = _assigned(_words(_specified(value, path)))
                 variables = variables | added if value else {}
             elif key == "EnvironmentFile":
-                from_files = from_files | _variables_in(_with_home(value, path)) if value else {}
+                from_files = from_files | _variables_in(_specified(value, path)) if value else {}
             elif key == "WorkingDirectory":
-                folder = Path(_with_home(value, path).lstrip("-")).expanduser()
+                folder = Path(_specified(value, path).lstrip("-")).expanduser()
             elif key == "ExecStart":
-                start = _with_home(value, path).lstrip("-+!")
+                start = _specified(value, path).lstrip("-+!")
         variables |= from_files
-        words = [part for word in shlex.split(start) for part in _expanded(word, variables)]
+        words = [part for word in _words(start) for part in _expanded(word, variables)]
     except ValueError as error:
         raise SuiteError(f"{path}: a quote is never closed. Close it.") from error
     if not words:
         raise SuiteError(f"{path} has no ExecStart. Give the service that starts llama-server.")
+    if words[0][0] in "@:|" or ";" in words:
+        raise SuiteError(f"{path}: only systemd can follow that ExecStart. {ASK_IT}")
     typed = typed_command(words)
     return replace(typed, env=variables | typed.env, folder=folder, found_in=path.name)
 
 
-def _with_home(value: str, path: Path) -> str:
+def _drop_ins(path: Path) -> list[Path]:
+    """In the order of their names. Of two with one name, that of the later folder counts."""
+    folders = [path.parent]
+    if path.parent.parent.name == "systemd":  # `systemctl edit` writes to one of these
+        own = [Path.home() / ".config"] if path.parent.name == "user" else []
+        roots = [Path("/usr/lib"), Path("/run"), Path("/etc"), *own]
+        folders += [root / "systemd" / path.parent.name for root in roots]
+    found = {file.name: file for own in folders for file in own.glob(f"{path.name}.d/*.conf")}
+    return [found[name] for name in sorted(found)]
+
+
+def _words(text: str) -> list[str]:
+    """As systemd splits them: an escape that it doesn't know keeps its backslash."""
+
+    def unquoted(part: re.Match[str]) -> str:
+        if part[0][0] == "\\":
+            return _ESCAPES.get(part[0][1], part[0])
+        return re.sub(r"\\.", unquoted, part[0][1:-1])
+
+    if re.search(r"""["']""", re.sub(_QUOTED, "", text)):
+        raise ValueError(text)
+    if re.search(r"\\([0-7]{3}|x[\da-fA-F]{2}|[uU][\da-fA-F]{4})", text):
+        raise SuiteError(f"Only systemd reads a character that is written as a number. {ASK_IT}")
+    words = re.findall(rf"(?:{_QUOTED}|\S)+", text)
+    return [re.sub(_QUOTED, unquoted, word) for word in words]
+
+
+def _specified(value: str, path: Path) -> str:
+    known = {"h": str(Path.home()), "n": path.name, "N": path.stem, "%": "%"}
+
     def meaning(match: re.Match[str]) -> str:
-        if match[1] not in "h%":
-            raise SuiteError(f"{path}: only systemd knows {match[0]}. Write it out in a copy.")
-        return str(Path.home()) if match[1] == "h" else "%"
+        if match[1] not in known:
+            raise SuiteError(f"{path}: only systemd knows {match[0]}. {ASK_IT}")
+        return known[match[1]]
 
     return re.sub(r"%([A-Za-z%])", meaning, value)
 
@@ -66,5 +97,5 @@ def _variables_in(name: str) -> dict[str, str]:
 def _expanded(word: str, variables: dict[str, str]) -> list[str]:
     """$NAME alone is split into words, and ${NAME} never is."""
     if alone := re.fullmatch(r"\$(\w+)", word):
-        return shlex.split(variables.get(alone[1], ""))
-    return [re.sub(r"\$\{(\w+)\}", lambda match: variables.get(match[1], ""), word)]
+        return _words(variables.get(alone[1], ""))
+    return [re.sub(r"\$\{(\w+)\}|\$(\$)", lambda own: own[2] or variables.get(own[1], ""), word)]

@@ -1,4 +1,4 @@
-"""Which models of a preset or of llama-swap's file a gate can compare."""
+"""Which models of a preset or of llama-swap's file can be measured."""
 
 from functools import partial
 
@@ -12,17 +12,17 @@ from pytest_specdec.suite import Suite, cells_of, parse_suite
 _NO_MODEL = "*"  # asking for it gets a refusal that lists the file's models
 
 
-def models_to_gate(file: dict[str, str], options: Options) -> tuple[list[str], dict[str, str]]:
-    """Those that both builds can take, and why they can't take each of the rest.
+def models_in(file: dict[str, str], options: Options) -> tuple[list[str], dict[str, str]]:
+    """Those that the builds can take, and why they can't take each of the rest.
 
     `file` is a target's `preset` or `llama_swap`. The latter may start other programs too.
     """
-    is_stored = holds_results(options.root / str(options.against))
-    builds = [options.server] if is_stored else [options.against, options.server]
+    has_old_build = options.against and not holds_results(options.root / options.against)
+    builds = [options.against, options.server] if has_old_build else [options.server]
     with scratch_job(_suite_of(file, _NO_MODEL, options), options) as job:
         planners = [planner_for(job, engine_for(job, build)) for build in builds]
         refusal_of = partial(_refusal, planners, file, options)
-        names, refusals = _models_in(file, refusal_of(_NO_MODEL)), {}
+        names, refusals = _listed(file, refusal_of(_NO_MODEL)), {}
         for number, name in enumerate(names, 1):
             job.screen.status(f"specdec: checking model {number} of {len(names)}")
             refusals[name] = refusal_of(name)
@@ -33,7 +33,7 @@ def models_to_gate(file: dict[str, str], options: Options) -> tuple[list[str], d
     return models, {name: str(refusal) for name, refusal in refusals.items() if refusal}
 
 
-def _models_in(file: dict[str, str], refusal: SuiteError | None) -> list[str]:
+def _listed(file: dict[str, str], refusal: SuiteError | None) -> list[str]:
     if isinstance(refusal, WhichModelError) and refusal.models:
         return refusal.models
     if isinstance(refusal, WhichModelError) or refusal is None:
