@@ -58,7 +58,7 @@ def scratch_lab():
         tempfile.TemporaryDirectory() as folder,
         chdir(folder),
         patch.dict(os.environ, SPECDEC_CACHE=f"{folder}/cache"),
-        patch("pytest_specdec.report.pages.page.plots", return_value=[]),
+        patch("pytest_specdec.report.page.plots", return_value=[]),
         patch("pytest_specdec.measure.progress.Terminal.status"),
     ):
         yield Lab(Path(folder))

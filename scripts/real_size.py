@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from pytest_specdec.jobs.publish import read_summary
-from pytest_specdec.report.answers.sizes import crossing_depth, losing_users
+from pytest_specdec.report.answers.costs import crossing_depth, losing_users
 from scripts.common import scratch_lab
 from tests.support import clocked
 from tests.support.clocked import World

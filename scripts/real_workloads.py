@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from pytest_specdec.prompts.files import read_prompt_file
-from pytest_specdec.report.pages.terminal import terminal_report
+from pytest_specdec.report.printout import terminal_report
 from pytest_specdec.suite import load_suite, parse_suite
 from scripts.common import run
 

@@ -65,7 +65,7 @@ def own_processes(monkeypatch):
 @pytest.fixture
 def lab(request, tmp_path, monkeypatch):
     if not request.node.get_closest_marker("figures"):  # drawing is most of a small run's time
-        monkeypatch.setattr("pytest_specdec.report.pages.page.plots", lambda summary: [])
+        monkeypatch.setattr("pytest_specdec.report.page.plots", lambda summary: [])
     monkeypatch.chdir(tmp_path)
     return Lab(tmp_path)
 

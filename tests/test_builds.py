@@ -19,7 +19,7 @@ from pytest_specdec.errors import BuildError, UnreachableError
 from pytest_specdec.jobs.bisect import builds_between
 from pytest_specdec.machine import device
 from pytest_specdec.models.source import Model
-from pytest_specdec.report.words.warnings import unused_vectors
+from pytest_specdec.report.answers.warnings import unused_vectors
 from tests.support.lab import CELL, ROOT, write_gguf, write_standin
 from tests.support.web import file_server
 

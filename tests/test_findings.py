@@ -6,7 +6,7 @@ import re
 import pytest
 
 from pytest_specdec.analysis.speed.figures import Figures
-from pytest_specdec.report.words.sentences import break_even_words
+from pytest_specdec.report.answers.cells import break_even_words
 from tests.support.lab import CELL, DRAFTER, DRAFTING, SOLO, flat
 from tests.support.standin import WRONG, stream_body
 

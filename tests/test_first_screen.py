@@ -10,12 +10,10 @@ from pytest_specdec.analysis.basis.evidence import Evidence
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.summary import GateResult
 from pytest_specdec.records import Asked
-from pytest_specdec.report.answers.chart import Bar, Chart
-from pytest_specdec.report.answers.gate import gate_opening
-from pytest_specdec.report.answers.opening import Opening
-from pytest_specdec.report.pages.html import as_html
-from pytest_specdec.report.pages.page import Page
-from pytest_specdec.report.words.gate import gate_sentence
+from pytest_specdec.report.answer import Answer, Bar, Chart
+from pytest_specdec.report.answers.gate import gate_answer, gate_sentence
+from pytest_specdec.report.page import Page
+from pytest_specdec.report.render.html import as_html
 from tests.support import clocked
 from tests.support.lab import DRAFTING
 
@@ -23,8 +21,8 @@ SEEN = [Evidence(count=9, of="requests", fault="a loss of {}", smallest=0.05)]
 UNDER_PYTEST = Asked(options=[["--server", "conda:9"], ["--against", "conda:7"]], budget=60)
 
 
-def page_of(**opening):
-    return as_html(Page(title="", openings=[Opening(**{"headline": ""} | opening)]))
+def page_of(**answer):
+    return as_html(Page(title="", answers=[Answer(**{"headline": ""} | answer)]))
 
 
 @pytest.mark.parametrize(
@@ -55,10 +53,10 @@ def test_the_gate_says_ship_or_hold(cell, start, safety, command):
         tolerance=0.05,
         changed_defaults={},
     )
-    opening = gate_opening(gate, UNDER_PYTEST)
-    assert opening.headline.startswith(start)
-    assert opening.safety.verdict == safety
-    assert opening.step.command == f"specdec {command}"
+    answer = gate_answer(gate, UNDER_PYTEST)
+    assert answer.headline.startswith(start)
+    assert answer.safety.verdict == safety
+    assert answer.step.command == f"specdec {command}"
 
 
 def test_no_count_of_prompts_stands_beside_a_vast_interval():

@@ -72,7 +72,7 @@ def test_thresholds_pass_fail_or_stay_inconclusive(lab):
         outcomes = [
             line.split()[1]
             for line in output.splitlines()
-            if line.startswith("bench_cases/test_final.py::")
+            if line.startswith("bench_cases/test_campaigns.py::TestFinal::")
         ]
         assert (status, outcomes) == (1, ["PASSED", "FAILED", close, "XFAIL"])
 

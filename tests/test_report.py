@@ -6,8 +6,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from pytest_specdec.report.tables.formats import as_terminal
-from pytest_specdec.report.tables.table import Estimate, table
+from pytest_specdec.report.tables.table import Estimate, as_terminal, table
 from tests.support.lab import DRAFTER, ROOT
 from tests.support.standin import WRONG
 

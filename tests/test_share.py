@@ -7,11 +7,11 @@ import pytest
 
 from pytest_specdec.jobs.publish import read_summary
 from pytest_specdec.records import Finding
-from pytest_specdec.report.answers.opening import Opening
-from pytest_specdec.report.exports.share import as_share
-from pytest_specdec.report.pages.html import as_html
-from pytest_specdec.report.pages.page import Page
-from pytest_specdec.report.pages.screen import opening_text
+from pytest_specdec.report.answer import Answer
+from pytest_specdec.report.page import Page
+from pytest_specdec.report.render.html import as_html
+from pytest_specdec.report.render.share import as_share
+from pytest_specdec.report.render.terminal import as_text
 from tests.support.lab import ROOT
 
 KEY = "sk-private-123"
@@ -70,27 +70,27 @@ def test_each_command_writes_one_without_its_key_or_folders(lab, verb):
     ],
 )
 def test_a_command_keeps_its_flags_and_loses_its_folders(summary, typed, shown):
-    assert f"```\n{shown}\n```" in as_share(with_command(summary, typed), Opening(headline="x"))
+    assert f"```\n{shown}\n```" in as_share(with_command(summary, typed), Answer(headline="x"))
 
 
 def test_a_log_loses_its_folders_and_a_reply_is_not_quoted(summary):
     finding = Finding("history", "It differs.", script="runs/a/history.sh")
-    opening = Opening(
+    answer = Answer(
         headline="x",
         facts=[("Cause", r"can't open '/srv/me/a.gguf' or D:\me\b.gguf, at 3 tok/s")],
         worst_cases=["'my diary'."],
         findings={finding: finding.sentence},
     )
-    text = as_share(summary, opening)
+    text = as_share(summary, answer)
     assert "history: It differs.\n- Cause: can't open 'a.gguf' or b.gguf, at 3 tok/s\n" in text
     assert "my diary" not in text
-    for whole in (opening_text(opening), as_html(Page(title="", openings=[opening]))):
+    for whole in (as_text(answer), as_html(Page(title="", answers=[answer]))):
         assert "my diary" in whole
         assert "sh runs/a/history.sh" in " ".join(whole.split())
 
 
 def test_a_long_answer_is_cut_to_30_lines_and_says_so(summary):
-    opening = Opening(headline="one\ntwo", facts=[("Cause", "three\nfour")] * 50)
-    text = as_share(summary, opening)
+    answer = Answer(headline="one\ntwo", facts=[("Cause", "three\nfour")] * 50)
+    text = as_share(summary, answer)
     assert len(text.splitlines()) == 30
     assert "more lines are in the full report" in text

@@ -24,6 +24,7 @@ class GateResult:
     old: RunConfig | None
     new: RunConfig | None
     stored: bool
+    builds: dict[str, str] = field(default_factory=dict)  # by side, as each server names its own
     finished: bool
     tolerance: float
     changed_defaults: dict[str, tuple[str, str]]
@@ -113,8 +114,12 @@ def summarise(entries: list[Entry], read_run: LoadRun, stored: StoredBaseline | 
         return run
 
     cells = [cell_result(entry, load) for entry in entries if entry.side == "new"]
+    names = _names(cells)
+    cells = [replace(cell, name=names.get(cell.id, "")) for cell in cells]
     gated = [entry for entry in entries if entry.gate]
     gate = _gate(gated, load, stored) if gated else None
+    if gate:
+        gate = replace(gate, cells=[replace(c, name=names.get(c.id, "")) for c in gate.cells])
     tuned = defaultdict(list)
     for cell in sorted(cells, key=lambda cell: not cell.is_baseline):
         if cell.entry.campaign == "tune":
@@ -129,22 +134,36 @@ def summarise(entries: list[Entry], read_run: LoadRun, stored: StoredBaseline | 
     )
 
 
+def _names(cells: list[CellResult]) -> dict[str, str]:
+    """By id, for the user's own servers. A study's cells go by the ids that select them."""
+    own = {c.entry.target for c in cells if c.entry.as_typed or (c.config and c.config.as_typed)}
+    among_models = len({cell.entry.target_label for cell in cells}) > 1
+    return {
+        cell.id: cell.entry.plain_name(among_models)
+        for cell in cells
+        if cell.entry.target in own and cell.entry.campaign not in (VERSUS, "workload")
+    }
+
+
 def _decision(confirmed: list[CellResult], cells: list[CellResult], load: LoadRun) -> Decision:
     searched = [
         c for c in cells if c.entry.campaign == "search" and c.entry.baseline_id == confirmed[0].id
     ]
     broken = [cell for cell in (*searched, *confirmed) if cell.broke_down]
-    tried = [cell.entry.drafter_label() for cell in searched if cell.n and not cell.is_baseline]
+    others = (c for c in (*searched, *confirmed) if not (c.is_baseline or c.entry.as_typed))
+    tried = list(dict.fromkeys(cell.entry.drafter_label() for cell in others if cell.n))
     return replace(decide(confirmed, load), tried=tried, broken=broken)
 
 
 def _gate(entries: list[Entry], load: LoadRun, stored: StoredBaseline | None) -> GateResult:
     groups = defaultdict(list)
     configs: dict[str, RunConfig] = {}
+    builds: dict[str, str] = {}
     for entry in entries:
         groups[entry.baseline_id].append(entry)
         if entry.side not in configs and (run := load(entry.run)):
             configs[entry.side] = run.config
+            builds[entry.side] = next((own.build for own in run.launches if own.build), "")
     if any(entry.side == "old" for entry in entries):
         stored = None
     cells = [cell for group in groups.values() for cell in gate_group(group, load, stored)]
@@ -161,6 +180,7 @@ def _gate(entries: list[Entry], load: LoadRun, stored: StoredBaseline | None) ->
         cells=cells,
         old=old,
         new=new,
+        builds=builds,
         stored=stored is not None,
         finished=all(entry.state != "unfinished" for entry in entries),
         differing=_differing(entries, load, stored) if stored else None,

@@ -75,12 +75,12 @@ def check(
     with open_job(suite, options) as job:
         session = Session(job, cells)
         session.prepare(announce=False)
-        job.screen.say("specdec: starting your server, with and without speculation")
         try:
             for cell in cells:
                 session.result(cell)
         except KeyboardInterrupt:
             interrupted = True
+        job.screen.status("specdec: writing the report")
         summary, text = conclude_run(suite, options)
     if not summary or all(result.entry.state == "unfinished" for result in summary.cells):
         click.echo(common.NOTHING_KNOWN, err=True)

@@ -35,7 +35,7 @@ def doctor(
     from pytest_specdec.jobs.job import scratch_job
     from pytest_specdec.jobs.options import Options
     from pytest_specdec.jobs.session import Session
-    from pytest_specdec.report.pages.screen import wrapped
+    from pytest_specdec.report.render.terminal import wrapped
 
     own = sources.target_from(options)
     settings = (

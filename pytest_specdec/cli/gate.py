@@ -116,6 +116,7 @@ def gate(
         with common.reported_if_stopped(settings, options):
             for cell in filter(session.is_gated, with_baselines(cells)):
                 session.verdict(cell)
+        job.screen.status("specdec: writing the report")
         summary, text = conclude_run(settings, options)
     click.echo(text)
     assert summary

@@ -36,8 +36,8 @@ def log(
     saved. Exits 1 if the server crashed or its drafter stopped.
     """
     from pytest_specdec.jobs.log import PIPE, LogReading
-    from pytest_specdec.report.answers.log import log_json, log_opening
-    from pytest_specdec.report.pages.screen import opening_text
+    from pytest_specdec.report.answers.log import log_answer, log_json
+    from pytest_specdec.report.render.terminal import as_text
 
     target = sources.target_from(given)
     if baseline and target:
@@ -52,7 +52,7 @@ def log(
             saving = _saving(tally, other, target or {}, budget)
     except SpecdecError as error:  # what the log shows by itself still stands
         trouble = error
-    click.echo(opening_text(log_opening(tally, saving)))
+    click.echo(as_text(log_answer(tally, saving), in_full=True))
     if out:
         _write(out.expanduser() / "log.json", json.dumps(log_json(tally, saving), indent=2))
     if any(finding.fails for finding in tally.findings()):

@@ -26,10 +26,11 @@ def init(
     """
     from pytest_specdec.suite.writing import suite_text
 
-    files = {
-        folder / "bench_cases" / p.name: p.read_text("utf-8")
-        for p in sorted(BENCH_CASES.glob("*.py"))
-    }
+    theirs = sorted((folder / BENCH_CASES.name).glob("test_*.py"))
+    (tests,) = BENCH_CASES.glob("test_*.py")
+    files = dict.fromkeys(
+        theirs or [folder / BENCH_CASES.name / tests.name], tests.read_text("utf-8")
+    )
     files[folder / OWN_SUITE] = (FIXTURES / "default.toml").read_text("utf-8")
     if target := sources.target_from(given):
         if (folder / OWN_SUITE).exists():
@@ -77,7 +78,7 @@ def _with_its_model(target: dict[str, Any]) -> dict[str, Any]:
 def report(folder: Path, history: Path | None) -> None:
     """Rebuild every report from the records in FOLDER."""
     from pytest_specdec.jobs.publish import publish
-    from pytest_specdec.report.pages.terminal import terminal_report
+    from pytest_specdec.report.printout import terminal_report
     from pytest_specdec.store import LocalFiles
 
     if not folder.is_dir():

@@ -53,7 +53,7 @@ def _by_domain(chosen: list[Prompt]) -> str:
 @common.data_option
 def show(sets: tuple[str, ...], data_dir: Path | None) -> None:
     """Print SETS (files or names) as a suite would read them, in JSON Lines."""
-    from pytest_specdec.report.words.sentences import counted
+    from pytest_specdec.report.answer import counted
 
     found = _read(sets, data_dir)
     _print(found)

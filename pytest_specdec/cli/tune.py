@@ -15,8 +15,9 @@ from pytest_specdec.shell import folder_name
 from pytest_specdec.suite.cells import with_baselines
 
 if TYPE_CHECKING:
+    from pytest_specdec.analysis.choice.decision import Standing
     from pytest_specdec.jobs.session import Session
-    from pytest_specdec.jobs.tune import Standing, Tuning
+    from pytest_specdec.jobs.tune import Tuning
     from pytest_specdec.jobs.tune_users import UsersTuner
     from pytest_specdec.suite import Cell
 
@@ -82,9 +83,9 @@ def tune(
         with_grid,
         with_own_drafters,
     )
-    from pytest_specdec.report.pages.screen import labelled
-    from pytest_specdec.report.pages.terminal import report_line
-    from pytest_specdec.report.words.warnings import warnings_for
+    from pytest_specdec.report.answers.tune import schedule_answer, standings_table
+    from pytest_specdec.report.printout import terminal_report
+    from pytest_specdec.report.render.terminal import shown
     from pytest_specdec.store import FORMAT
     from pytest_specdec.suite import cells_of, parse_suite
 
@@ -133,10 +134,11 @@ def tune(
             try:
                 tunings.append(tuner.run(session.prompts.in_order(baseline.setup)))
             except KeyboardInterrupt:
-                click.echo("\n\n".join([*map(_text, tunings), _so_far(tuner.standings)]))
+                click.echo(_so_far(tunings, tuner.standings))
                 raise
             if by_users:
                 tunings[-1] = _with_schedule(tunings[-1], by_users, group, share)
+        job.screen.status("specdec: writing the report")
         drop_outdated(job)
         save_asked(settings, options)
         summary = publish(out)
@@ -147,10 +149,11 @@ def tune(
         first = {key: answers[0][key] for key in ("outcome", "command", "diff")}
         document = {"format": FORMAT, **first, "generated_tokens": tokens, "targets": answers}
         job.store.save_json("tune.json", document)
-    click.echo("\n\n".join(map(_text, tunings)) + "\n")
-    for text in warnings_for([tuning.baseline for tuning in tunings]):
-        click.echo(labelled("Warning", text))
-    click.echo(report_line(out))
+    for tuning in (own for own in tunings if own.standings and common.is_verbose()):
+        title = f"The settings for {tuning.baseline.entry.target_label}"
+        click.echo(shown(standings_table(title, tuning.standings)) + "\n")
+    schedules = [schedule_answer(own.schedule) for own in tunings if own.schedule]
+    click.echo(terminal_report(summary, summary.cells, out, common.is_verbose(), schedules))
     raise SystemExit(summary.outcome.exit_status())
 
 
@@ -199,46 +202,13 @@ def _document(tuning: Tuning) -> dict[str, Any]:
     }
 
 
-def _text(tuning: Tuning) -> str:
-    from pytest_specdec.report.answers.by_users import schedule_opening
-    from pytest_specdec.report.answers.tune import tune_opening
-    from pytest_specdec.report.pages.screen import opening_text
+def _so_far(finished: list[Tuning], standings: list[Standing]) -> str:
+    from pytest_specdec.report.answers.tune import standings_table, tune_answer
+    from pytest_specdec.report.render.terminal import as_text, shown
 
-    opening = tune_opening(tuning.decision, common.asked())
-    ran = sum(bool(standing.prompts) for standing in tuning.standings)
-    if ran < len(tuning.standings):
-        predicted = sum(bool(own.wall_speedup and not own.prompts) for own in tuning.standings)
-        total = len(tuning.standings)
-        text = f"Of {total} settings, {ran} ran and {predicted} were predicted. -v lists them."
-        opening.facts.append(("Search", text))
-    title = f"The settings for {tuning.baseline.entry.target_label}"
-    table = [_table(title, tuning.standings)] if tuning.standings and common.is_verbose() else []
-    openings = [opening, schedule_opening(tuning.schedule)] if tuning.schedule else [opening]
-    return "\n\n".join([*table, *map(opening_text, openings)])
-
-
-def _so_far(standings: list[Standing]) -> str:
-    if not any(standing.prompts for standing in standings):
-        return common.NOTHING_KNOWN
-    known = [standing for standing in standings if standing.wall_speedup or standing.prompts]
-    caution = "No winner was confirmed, and a leader may be lucky. Keep your setting for now."
-    return f"{_table('The search so far', known)}\n\n{caution}"
-
-
-def _table(title: str, standings: list[Standing]) -> str:
-    from pytest_specdec.report.pages.terminal import shown
-    from pytest_specdec.report.tables.table import table
-
-    return shown(
-        table(
-            "",
-            title,
-            standings,
-            [
-                ("setting", "", lambda s: s.id),
-                ("prompts", "d", lambda s: s.prompts),
-                ("wall speedup", ".2f", lambda s: s.wall_speedup),
-                ("outcome", "", lambda s: s.outcome[:44]),
-            ],
-        )
-    )
+    blocks = [as_text(tune_answer(own.decision, common.asked())) for own in finished]
+    if any(standing.prompts for standing in standings):
+        known = [standing for standing in standings if standing.wall_speedup or standing.prompts]
+        caution = "No winner was confirmed, and a leader may be lucky. Keep your setting for now."
+        blocks += [shown(standings_table("The search so far", known)), caution]
+    return "\n\n".join(blocks) or common.NOTHING_KNOWN

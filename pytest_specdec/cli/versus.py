@@ -89,6 +89,7 @@ def versus(
             measure_versus(job, second)
         except KeyboardInterrupt:
             status = INTERRUPTED
+        job.screen.status("specdec: writing the report")
         summary, text = conclude_run(first, options)
     if not summary or any(cell.entry.state == "unfinished" for cell in summary.cells):
         click.echo(common.NOTHING_KNOWN, err=True)

@@ -12,8 +12,8 @@ from pytest_specdec.jobs.job import Job, engine_for, planner_for
 from pytest_specdec.jobs.session import Session
 from pytest_specdec.records import GateRule, RunConfig
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_module
+from pytest_specdec.report.answers.gate import gate_sentence
 from pytest_specdec.report.tables.table import estimate
-from pytest_specdec.report.words.gate import gate_sentence
 from pytest_specdec.suite import Cell
 
 _PRESENT_OR_NOT = ("broken", "output", "counts")  # causes that have no size

@@ -5,14 +5,15 @@ import json
 from pytest_specdec.abilities import Repeats
 from pytest_specdec.jobs.bisect import Bisection
 from pytest_specdec.registry import engine_module
-from pytest_specdec.report.tables.formats import (
+from pytest_specdec.report.answers.gate import gate_sentence
+from pytest_specdec.report.tables.table import (
+    Column,
+    Table,
     as_markdown,
     markdown_code,
     markdown_list,
     markdown_text,
 )
-from pytest_specdec.report.tables.table import Column, Table
-from pytest_specdec.report.words.gate import gate_sentence
 from pytest_specdec.store import FORMAT, Store
 from pytest_specdec.store.folder import plain
 

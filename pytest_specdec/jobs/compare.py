@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pytest_specdec.analysis.change.comparison import Folder, compared
 from pytest_specdec.jobs.publish import read_summary
-from pytest_specdec.report.pages.comparison import comparison_text, write_comparison
+from pytest_specdec.report.answers.compare import comparison_text, write_comparison
 from pytest_specdec.store import LocalFiles, Store
 
 

@@ -18,8 +18,8 @@ from pytest_specdec.plan.forecast import forecast
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.plan.prompts import PromptSource
 from pytest_specdec.prompts.prompt import Prompt
-from pytest_specdec.report.words.sentences import MISMATCH_BELOW
-from pytest_specdec.report.words.warnings import unused_gpu, unused_vectors
+from pytest_specdec.report.answers.cells import MISMATCH_BELOW
+from pytest_specdec.report.answers.warnings import unused_gpu, unused_vectors
 from pytest_specdec.suite import Cell
 
 _TRIAL = Prompt(id="trial", messages=(("user", "Count from one to twenty in words: one, two,"),))

@@ -4,8 +4,7 @@ from pytest_specdec.analysis.speed.cost_model import fastest, speedups
 from pytest_specdec.errors import RequestError, SpecdecError
 from pytest_specdec.jobs.session import Session
 from pytest_specdec.measure.pass_costs import pass_costs
-from pytest_specdec.report.pages.screen import wrapped
-from pytest_specdec.report.pages.terminal import shown
+from pytest_specdec.report.render.terminal import shown, wrapped
 from pytest_specdec.report.tables.table import table
 from pytest_specdec.suite import Cell
 

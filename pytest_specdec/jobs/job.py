@@ -45,7 +45,11 @@ def open_job(suite: Suite, options: Options) -> Iterator[Job]:
     """Outside pytest. It holds the folder's lock."""
     files = LocalFiles(options.folder_for(suite))
     with files.locked():
-        yield Job(suite, options, Store(files), Terminal())
+        screen = Terminal()
+        try:
+            yield Job(suite, options, Store(files), screen)
+        finally:
+            screen.status("")
 
 
 @contextmanager

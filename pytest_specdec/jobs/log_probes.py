@@ -40,7 +40,6 @@ def probed(target: dict[str, Any], depths: Sequence[int], budget: float) -> list
         session.prepare(announce=False)
         if reason := planner.why_absent(cell):
             raise SpecdecError(f"Give the command that wrote the log, since {reason}.")
-        job.screen.say("specdec: starting your server, with and without speculation")
         plain = planner.arm(baseline, prompts)
         own = planner.arm(cell, prompts, reference=plain)
         group = session.rig.group([plain, own], prompts)

@@ -14,7 +14,7 @@ from pytest_specdec.jobs.outdated import drop_outdated
 from pytest_specdec.measure.progress import Terminal
 from pytest_specdec.records import Asked, GatePoint, StoredBaseline
 from pytest_specdec.report.exports.ci import tell_github
-from pytest_specdec.report.pages.terminal import terminal_report
+from pytest_specdec.report.printout import terminal_report
 from pytest_specdec.report.writing import write_reports
 from pytest_specdec.shell import short_path
 from pytest_specdec.store import Index, LocalFiles, Store

@@ -48,6 +48,13 @@ class Session:
     def prepare(self, announce: bool = True) -> None:
         """Everything that can be wrong with the inputs shows here, the cheap checks first."""
         Index(self._job.store).read()  # refuses a newer format
+        try:
+            self._job.screen.status("specdec: reading the prompts, the build and the models")
+            self._prepare(announce)
+        finally:
+            self._job.screen.status("")
+
+    def _prepare(self, announce: bool) -> None:
         wanted = [cell for cell in self.cells if not cell.absent]
         self._read_prompts(list(dict.fromkeys(cell.setup for cell in wanted)))
         for cell in wanted:
@@ -58,7 +65,6 @@ class Session:
         for done, (planner, cell) in enumerate(runnable, 1):
             self._job.screen.status(f"specdec: preparing cell {done} of {len(runnable)}")
             planner.why_absent(cell)  # fetched and hashed now, never beside a timing
-        self._job.screen.status("")
         for planner, cell in runnable[-1:]:
             self._wait_for_room(planner, cell)
         self._gated = [cell for cell in self._gated if not self._is_on_neither_side(cell)]
@@ -78,10 +84,9 @@ class Session:
         )
         with suppress(psutil.NoSuchProcess):
             server = psutil.Process(pid)
+            self._job.screen.status("specdec: waiting for you to stop your server")
             while server.status() != psutil.STATUS_ZOMBIE:
-                self._job.screen.status("specdec: waiting for you to stop your server")
                 time.sleep(0.2)
-        self._job.screen.status("")
 
     def _read_prompts(self, setups: list[Setup]) -> None:
         for setup in setups:

@@ -36,7 +36,7 @@ class Row:
         self._request = Recorded(route=route, arrived=round(arrived, 3))
         self._written = _column(self._request)
         request, self.left_out = known_part(json.loads(body))
-        line = _opening(request, route) + self._written + _ROW_END
+        line = _answer(request, route) + self._written + _ROW_END
         prompt_of(json.loads(line), "request", "log")
         _append(file, line)
         self._offset = file.tell() - len(self._written + _ROW_END)
@@ -74,7 +74,7 @@ def _column(recorded: Recorded) -> bytes:
     return recorded.model_dump_json(exclude_defaults=True).encode().ljust(_COLUMN_BYTES)
 
 
-def _opening(request: dict[str, Any], route: str) -> bytes:
+def _answer(request: dict[str, Any], route: str) -> bytes:
     """The row, up to the value of its last column."""
     # On other routes a server ignores `prompt`, and a reader would take it for the text.
     kept = {k: v for k, v in request.items() if k != "prompt" or route == COMPLETIONS}

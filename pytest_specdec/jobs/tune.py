@@ -4,11 +4,12 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.cell.result import cell_result
 from pytest_specdec.analysis.choice.by_users import Schedule
-from pytest_specdec.analysis.choice.decision import Decision, decide
+from pytest_specdec.analysis.choice.decision import Decision, Standing, decide
 from pytest_specdec.analysis.choice.draft_length import Measured, predicted_speedup
 from pytest_specdec.analysis.session.saving import Saving, session_saving
 from pytest_specdec.deadline import seconds_left, within
@@ -27,14 +28,6 @@ from pytest_specdec.suite import Cell
 _FIRST_SHARE, _CONFIRM_SHARE = 0.2, 0.4  # of the budget
 _MOST_AT_ONCE = 5  # new settings in one walk
 _FULL_DRAFTS = 0.8  # of k, on average, or something besides k decides their length
-
-
-@dataclass(frozen=True)
-class Standing:
-    id: str
-    prompts: int
-    wall_speedup: float | None  # over no drafter
-    outcome: str
 
 
 @dataclass(kw_only=True)
@@ -192,7 +185,8 @@ class Tuner:
         is_final = campaign == "tune"
         walk = through_the_session(group, self._reach, seconds, seed=is_final, forks=is_final)
         measure(group, walk)
-        entries = (replace(self._entries.of(arm.cell), traffic=self._reach.turns) for arm in arms)
+        told: dict[str, Any] = {"traffic": self._reach.turns, "settings": len(self._settings)}
+        entries = (replace(self._entries.of(arm.cell), **told) for arm in arms)
         ended = [self._entries.conclude(*own) for own in zip(entries, arms, strict=True)]
         return [
             (arm, cell_result(entry, self._planner.store.run))

@@ -53,7 +53,6 @@ def measure_versus(job: Job, second_suite: Suite) -> None:
         users=job.options.users,
         second_planner=second_planner,
     )
-    job.screen.say("specdec: starting both servers")
     run.measure({cell: cell.setup for cell in (first.baseline, second)}, precision=None)
 
 

@@ -24,7 +24,6 @@ from pytest_specdec.suite.schema import Measure
 _USABLE_MEMORY = 0.9
 _LOADING_SHARE = 0.1
 _GREEDY_REPEATS = 4  # in all of a run
-_SHOWN_DEPTH = 2000  # tokens
 Outcomes = dict[Arm, dict[str, Record | Failure]]  # by prompt
 
 
@@ -170,11 +169,12 @@ class Group:
         order = self.rotated(self.running)
         for pair in by_cell(order) if on_both_builds(self.arms) else [order]:
             arms = [arm for arm in pair if not (arm.failure or arm.baseline.failure)]
+            self.progress.show(_timing(prompt, "on both servers"))
             if arms[1:] and (records := self._timer.time_on_one_core(arms, requests, prompt, name)):
                 for arm, record in records.items():
                     self._pool.store.add(arm.run, record)
                     outcomes[arm] = {prompt.id: record}
-                self.progress.advance(_doing(arms[-1], list(records.values())), len(arms))
+                self.progress.advance(len(arms))
             else:
                 outcomes |= {arm: self.time_block(arm, block, index) for arm in arms}
         return outcomes
@@ -186,14 +186,14 @@ class Group:
         self._by_id |= {prompt.id: prompt for prompt in prompts}
         if not prompts or arm.failure or arm.baseline.failure:
             return {}
+        self.progress.show(_timing(prompts[0], f"({arm.cell.label})"))
         outcomes = self._time(arm, prompts, str(index))
-        if (
-            prompts[0].extra or prompts[0].greedy
-        ):  # a request of ours counts as lost only if speculation failed it
+        # A request of ours counts as lost only if speculation failed it.
+        if prompts[0].extra or prompts[0].greedy:
             outcomes = [own for own in outcomes if isinstance(own, Record) or _is_its_own(arm, own)]
         for outcome in outcomes:
             self._pool.store.add(arm.run, outcome)
-        self.progress.advance(_doing(arm, outcomes), len(prompts))
+        self.progress.advance(len(prompts))
         return {outcome.prompt: outcome for outcome in outcomes}
 
     def _wants(self, arm: Arm, prompt: Prompt) -> bool:
@@ -237,19 +237,20 @@ class Group:
                     self.audits.add(arm, record, base)
                 elif base and arm.baseline is not arm:
                     cause = "baseline_error" if base.cause == "error" else base.cause
-                    failure = Failure(record.prompt, cause, base.message)
+                    failure = Failure(record.prompt, cause, base.message, record.origin)
                     self._pool.store.add(arm.run, failure)
 
     def audit(self, alone: bool = False) -> None:
         """With `alone`, no other server stays loaded beside the one that is asked."""
         for reference in self.audits.references:
+            self.progress.show("checking the output")
             if alone and reference not in self._pool.running:
                 self.stop_servers()
             self.audits.work_off(reference)
 
     def fork(self, arm: Arm) -> None:
         if self._forks and self.audits.forks_wanted(arm):
-            self.progress.show("checking draws")
+            self.progress.show("checking the output")
             self.audits.fork(arm)
 
     def finish_audits(self) -> None:
@@ -293,9 +294,9 @@ def refuse_slow_loading(arm: Arm, servers_to_come: int) -> None:
         raise OutOfTime
 
 
-def _doing(arm: Arm, outcomes: Sequence[Record | Failure]) -> str:
-    depth = max((own.depth for own in outcomes if isinstance(own, Record)), default=0)
-    return f"{arm.cell.id}, {depth:,} tokens deep" if depth > _SHOWN_DEPTH else arm.cell.id
+def _timing(prompt: Prompt, where: str) -> str:
+    deep = f" at {tokens:,} tokens" if (tokens := prompt.padded_to) else ""
+    return f"timing {prompt.source[:40]}{deep} {where}"
 
 
 def _is_its_own(arm: Arm, failure: Failure) -> bool:

@@ -1,6 +1,7 @@
 """The servers that are running now."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -50,8 +51,8 @@ class Server:
 class ServerPool:
     """Starts servers, keeps their logs, and stops whatever is left on `close`."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, show: Callable[[str], None]) -> None:
+        self.store, self._show = store, show
         self._open: dict[Arm, Endpoint] = {}
         self.running: dict[Arm, Server] = {}
         self.one_thread = False  # for each server that is started
@@ -60,6 +61,7 @@ class ServerPool:
         """Raises ServerError with the cause and the command, or UnsupportedError."""
         began = time.monotonic()
         launcher = arm.launcher
+        self._show(f"starting the server ({arm.cell.label})")
         start = (launcher.open_on_one_thread if self.one_thread else None) or launcher.open
         endpoint = self._open[arm] = start(partial(self.store.add_log, arm.run))
         watched = endpoint if isinstance(endpoint, Watched) else None

@@ -2,8 +2,10 @@
 
 import logging
 import math
+import os
 import sys
 import textwrap
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +18,7 @@ from rich.text import Text
 from pytest_specdec.deadline import seconds_left
 from pytest_specdec.shell import inert
 
-_LOG_EVERY_S = 30
+_REDRAW_S, _LOG_EVERY_S, _CI_LOG_EVERY_S = 1, 4, 30
 
 
 class Screen(Protocol):
@@ -27,34 +29,57 @@ class Screen(Protocol):
 
 
 class Terminal:
-    """Standard error. Where that is a log, the live line is written now and then."""
+    """Standard error. The live line has the time left, and in a log it is written now and then."""
 
     def __init__(self, shares_its_line: bool = False) -> None:
         """With `shares_its_line`, another program has left the cursor inside a line."""
         self._shares_its_line = shares_its_line
         self._live: Live | None = None
-        self._logged = -math.inf
+        self._text, self._since, self._logged = "", 0.0, -math.inf
+        self._lock, self._is_ticking = threading.RLock(), False
 
     def say(self, text: str) -> None:
-        self.status("")
-        print(inert(text), file=sys.stderr, flush=True)
+        with self._lock:
+            self._clear()
+            print(inert(text), file=sys.stderr, flush=True)
 
     def status(self, text: str) -> None:
-        if not text:
-            self._clear()
-        elif sys.stderr.isatty():
-            self._show(Text(inert(text), no_wrap=True, overflow="ellipsis"))
-        elif time.monotonic() - self._logged > _LOG_EVERY_S:
-            print(
-                textwrap.fill(inert(text), 80, subsequent_indent="  "), file=sys.stderr, flush=True
-            )
-            self._logged = time.monotonic()
+        with self._lock:
+            self._text, self._since = text, time.monotonic()
+            if not text:
+                self._clear()
+                return
+            self._draw()
+            if not self._is_ticking:
+                self._is_ticking = True
+                threading.Thread(target=self._tick, daemon=True).start()
+
+    def _tick(self) -> None:
+        """One request can take minutes."""
+        while True:
+            time.sleep(_REDRAW_S)
+            with self._lock:
+                if not self._text:
+                    self._is_ticking = False
+                    return
+                self._draw()
+
+    def _draw(self) -> None:
+        now, line = time.monotonic(), inert(self._text)
+        if math.isfinite(seconds_left()):
+            line += f" (at most {duration(max(0, seconds_left()))} left)"
+        elif now - self._since >= _LOG_EVERY_S:
+            line += f" ({duration(now - self._since)})"
+        if sys.stderr.isatty():
+            self._show(Text(line))
+        elif now - self._logged >= (_CI_LOG_EVERY_S if "CI" in os.environ else _LOG_EVERY_S):
+            print(textwrap.fill(line, 80, subsequent_indent="  "), file=sys.stderr, flush=True)
+            self._logged = now
 
     def _show(self, line: Text) -> None:
         if self._live is None:
             console = Console(stderr=True)
             console.line(self._shares_its_line)
-            # A thread that redraws it would take the CPU from a timing.
             self._live = Live(
                 console=console,
                 auto_refresh=False,
@@ -116,19 +141,16 @@ class Progress:
         self._mark = time.monotonic()
 
     def show(self, doing: str) -> None:
-        self.screen.status(f"specdec: {self._left}; {doing}" if self._left else f"specdec: {doing}")
+        self.screen.status(f"specdec: {doing}{self._left}")
 
-    def advance(self, cell: str, requests: int) -> None:
+    def advance(self, requests: int) -> None:
+        """Under a budget, the screen has the time that is left."""
         now = time.monotonic()
         self._spent += now - self._mark
         self._mark = now
         self._done += requests
         self.remaining = max(0, self.remaining - requests)
-        if math.isfinite(seconds_left()):
-            left = f"at most {duration(max(0, seconds_left()))}"
-        else:
-            estimate = duration(self.remaining * self._spent / max(1, self._done))
-            word = "at most" if self.may_stop_early else "about"
-            left = f"{self._done}/{self._done + self.remaining} requests, {word} {estimate}"
-        self._left = f"{left} left"
-        self.show(cell)
+        estimate = duration(self.remaining * self._spent / max(1, self._done))
+        word = "at most" if self.may_stop_early else "about"
+        left = f"; {self._done}/{self._done + self.remaining} requests, {word} {estimate} left"
+        self._left = left if math.isinf(seconds_left()) else ""

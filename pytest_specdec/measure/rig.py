@@ -23,7 +23,8 @@ _QUOTED_PROMPTS, _QUOTED_CHARS = 16, 2000
 
 class Rig:
     def __init__(self, store: Store, settings: Measure, screen: Screen) -> None:
-        self.pool, self.progress, self._settings = ServerPool(store), Progress(screen), settings
+        self.progress, self._settings = Progress(screen), settings
+        self.pool = ServerPool(store, self.progress.show)
 
     def hunt(
         self,

@@ -181,7 +181,10 @@ def _catch_up(server: Server, requests: Requests, prompt: Prompt) -> None:
 
 def _failure(prompt: Prompt, error: RequestError) -> Failure:
     if isinstance(error, OverContextError):
-        return Failure(prompt.id, "over_context", str(error))
+        return Failure(prompt.id, "over_context", str(error), prompt.origin)
     return Failure(
-        prompt.id, "invalid" if isinstance(error, InvalidReplyError) else "error", str(error)
+        prompt.id,
+        "invalid" if isinstance(error, InvalidReplyError) else "error",
+        str(error),
+        prompt.origin,
     )

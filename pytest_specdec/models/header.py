@@ -29,6 +29,16 @@ class Header:
         return str(self.fields.get("general.architecture", ""))
 
     @property
+    def title(self) -> str:
+        """Its name and its quant, as far as it tells them."""
+        from gguf import LlamaFileType
+
+        quants = {own.value: own.name.partition("_")[2] for own in LlamaFileType}
+        name, file_type = self.fields.get("general.name"), self.fields.get("general.file_type")
+        quant = quants.get(file_type) if isinstance(file_type, int) else None
+        return " ".join(str(part) for part in (name, quant) if part)
+
+    @property
     def tokens(self) -> list[bytes]:
         return list(self.fields.get("tokenizer.ggml.tokens", []))
 

@@ -44,7 +44,12 @@ class Model:
     @cached_property
     def files(self) -> list[ModelFile]:
         return [
-            ModelFile(name=path.name, sha256=file_sha256(path), bytes=path.stat().st_size)
+            ModelFile(
+                name=path.name,
+                sha256=file_sha256(path),
+                bytes=path.stat().st_size,
+                title=self.header.title,
+            )
             for path in self.paths
         ]
 

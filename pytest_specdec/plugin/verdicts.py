@@ -8,8 +8,8 @@ import pytest
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
-from pytest_specdec.report.words.gate import gate_sentence
-from pytest_specdec.report.words.sentences import case_sentence, pays_sentence, repeat_commands
+from pytest_specdec.report.answers.cells import case_sentence, pays_sentence, repeat_commands
+from pytest_specdec.report.answers.gate import gate_sentence
 from pytest_specdec.shell import inert
 
 

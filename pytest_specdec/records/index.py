@@ -53,6 +53,12 @@ class Axes:
         """Without the workload."""
         return joined(self.target_label, self.drafter_label(with_k))
 
+    def plain_name(self, among_models: bool = False) -> str:
+        """What the user calls a cell of their own server."""
+        own = "your setting" if self.as_typed else self.drafter_label()
+        side = own if self.drafter else "without speculation"
+        return f"{self.target_label}, {side}" if among_models else side
+
     @property
     def workload_label(self) -> str | None:
         if length := self.input_length:
@@ -134,6 +140,7 @@ class Conclusion:
     traffic: list[Turn] = field(default_factory=list)
     depth: int | None = None  # that was to be reached, where it isn't the traffic's own
     users: int = 1
+    settings: int = 0  # that `tune` could have tried
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -216,6 +216,7 @@ class Failure:
         "retried",  # a server error that a second try got past
     ]
     message: str
+    origin: str = ""  # as a record's
 
     @property
     def is_incident(self) -> bool:

@@ -44,6 +44,7 @@ class ModelFile:
     name: str
     sha256: str
     bytes: int
+    title: str | None = field(default=None, compare=False)  # the model's own name, and its quant
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +116,11 @@ class Run:
         told = self.launches[-1].lacks if self.launches else []
         has_gaps = any(own.uncounted and own.variant == "real" for own in self.records)
         return list(dict.fromkeys([*told, "drafts"])) if has_gaps else told
+
+    def source_of(self, prompt: str) -> str:
+        """The id that the user knows a request by."""
+        lines: list[Record | Failure] = [*self.records, *self.failures]
+        return next((own.origin for own in lines if own.prompt == prompt and own.origin), prompt)
 
     @property
     def line_counts(self) -> dict[str, int]:

@@ -6,16 +6,15 @@ from pytest_specdec.abilities import Repeats
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.registry import engine_module
-from pytest_specdec.report.answers.openings import openings
+from pytest_specdec.report.answers.cells import WORST_CASE, WORST_CASE_SCRIPT
+from pytest_specdec.report.answers.ranking import answers
 from pytest_specdec.report.exports import ci
 from pytest_specdec.report.exports.documents import gate_document, summary_document, versus_document
-from pytest_specdec.report.exports.share import as_share
-from pytest_specdec.report.pages.html import as_html
-from pytest_specdec.report.pages.markdown import as_report
-from pytest_specdec.report.pages.page import Page
-from pytest_specdec.report.tables.formats import as_csv, as_latex, as_markdown
-from pytest_specdec.report.tables.provenance import model_files
-from pytest_specdec.report.words.sentences import WORST_CASE, WORST_CASE_SCRIPT
+from pytest_specdec.report.page import Page, model_files
+from pytest_specdec.report.render.html import as_html
+from pytest_specdec.report.render.markdown import as_report
+from pytest_specdec.report.render.share import as_share
+from pytest_specdec.report.tables.table import as_csv, as_latex, as_markdown
 from pytest_specdec.store import Store
 from pytest_specdec.store.folder import plain
 
@@ -48,8 +47,8 @@ def write_reports(summary: Summary, store: Store) -> None:
             derived[f"tables/{table.name}.{suffix}"] = render(table).encode()
     derived |= {"report.md": as_report(page).encode(), "report.html": as_html(page).encode()}
     latest = summary.of_the_latest_run
-    for opening in openings(latest)[:1]:
-        derived["share.md"] = as_share(latest, opening).encode()
+    for answer in answers(latest)[:1]:
+        derived["share.md"] = as_share(latest, answer).encode()
     _replace_derived(store, derived)
 
 

@@ -1,7 +1,8 @@
 """The few file operations that a store needs, so that a remote worker can ask for them."""
 
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -67,6 +68,7 @@ class LocalFiles:
     def locked(self) -> Iterator[None]:
         """Held by the one run that may write here. The system frees it when that run dies."""
         with self._at(".lock") as path:
+            made = [folder for folder in path.parents if not folder.exists()]
             if theirs := privacy.file_of_the_users(self.root):
                 raise StoreError(
                     f"{theirs} is not from a run of ours, and a run would replace it. "
@@ -85,6 +87,11 @@ class LocalFiles:
             yield
         finally:
             lock.release()
+            if made and not self.names(""):  # a command that was refused leaves nothing
+                shutil.rmtree(self.root, ignore_errors=True)
+                with suppress(OSError):
+                    for folder in made[1:]:
+                        folder.rmdir()
 
     def _prepare(self, path: Path) -> None:
         if self._is_private and not self._prepared:

@@ -172,6 +172,10 @@ class Cell:
         return joined(self.axes.label(), self.axes.workload_label)
 
     @property
+    def label(self) -> str:
+        return self.axes.plain_name() if self.setup.source and self.campaign != VERSUS else self.id
+
+    @property
     def args(self) -> list[str]:
         """The user's own arguments for this cell's server."""
         setup, spec = self.setup, self.speculation

@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import gguf
 import numpy as np
@@ -186,7 +187,7 @@ class Lab:
     def run(self, *campaigns, **options):
         """In this process. Returns summary.json's cells by id."""
         suite = load_suite(str(self.folder / "specdec.toml"))
-        options = Options(**{"root": self.folder, "out": self.out} | options)
+        options = Options(**{"root": self.folder, "out": self.out, "detail": True} | options)
         cells = [cell for campaign in campaigns or ["final"] for cell in cells_of(suite, campaign)]
         with open_job(suite, options) as job:
             session = Session(job, cells)
@@ -196,11 +197,12 @@ class Lab:
             _, self.printed = conclude_run(suite, options)
         return self.cells()
 
-    def check(self, *arguments, command="check"):
-        """The exit status, and the output on one line."""
+    def check(self, *arguments, command="check", in_full=True):
+        """The exit status, and the output on one line. `in_full` is -v without its log."""
         given = ["--prompts", "prompts.jsonl"] * ("--prompts" not in arguments)
         given += ["--max-tokens", 48] * ("--max-tokens" not in arguments)
-        status, self.printed = self.specdec(command, "--out", self.out, *given, *arguments)
+        with patch("pytest_specdec.cli.common.is_verbose", return_value=in_full):
+            status, self.printed = self.specdec(command, "--out", self.out, *given, *arguments)
         return status, flat(self.printed)
 
     def own(self):

@@ -14,7 +14,7 @@ from pytest_specdec.analysis.speed.cost_model import BestK
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.analysis.speed.thresholds import AgainstBound, Check, pays
 from pytest_specdec.analysis.speed.workloads import Gap, Serving
-from pytest_specdec.records import Entry, Finding, Record, RunConfig
+from pytest_specdec.records import Entry, Finding, Launch, Record, RunConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +26,18 @@ class Status:
     reason: str | None = None
     findings: list[Finding] = field(default_factory=list)
     config: RunConfig | None = None
-    system_info: str = ""
+    launch: Launch = field(default_factory=Launch)  # the last
+    name: str = ""  # for a reader, where that isn't its id
     excluded: dict[str, int] = field(default_factory=dict)
     lacks: list[str] = field(default_factory=list)  # its engine's missing abilities
 
     @property
     def id(self) -> str:
         return self.entry.id
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id
 
     @property
     def is_baseline(self) -> bool:

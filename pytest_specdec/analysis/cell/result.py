@@ -41,7 +41,7 @@ from pytest_specdec.analysis.speed.loops import loops
 from pytest_specdec.analysis.speed.thresholds import check_thresholds
 from pytest_specdec.analysis.speed.workloads import serving, synthetic_gaps
 from pytest_specdec.campaigns import VERSUS
-from pytest_specdec.records import Entry, Finding, Record, Run
+from pytest_specdec.records import Entry, Finding, Launch, Record, Run
 from pytest_specdec.records.kinds import is_ngram
 from pytest_specdec.records.traffic import EXTRAS
 
@@ -150,7 +150,10 @@ def _without_loops(
         loops=len(looping),
         without_loops=estimator.figures(rest),
         domains_without_loops=estimator.by_domain(rest),
-        findings=[*result.findings, _loop_finding(looping, len(records))],
+        findings=[
+            *result.findings,
+            _loop_finding([*map(estimator.run.source_of, looping)], len(records)),
+        ],
     )
 
 
@@ -238,7 +241,7 @@ def _status(entry: Entry, run: Run, baseline: Run, pairs: list[Pair], load: Load
         reason=reason,
         findings=findings,
         config=run.config,
-        system_info=run.launches[-1].system_info if run.launches else "",
+        launch=run.launches[-1] if run.launches else Launch(),
         excluded=exclusions(run, pairs),
         lacks=run.lacks,
     )
@@ -266,7 +269,7 @@ def _failure(cell: Status, run: Run, baseline: Run, sample: Sample, pairs: int) 
         remedy = " Raise `ctx`." if last.cause == "over_context" else ""
         return (
             f"it lost {lost} of {lost + max(pairs, len(sample))} prompts to errors. "
-            f"The last, on {last.prompt}: {last.message}.{remedy}"
+            f"The last, on {run.source_of(last.prompt)}: {last.message}.{remedy}"
         )
     if not len(sample):
         return "no reply was long enough to time"

@@ -242,7 +242,7 @@ def _against_live(new: CellResult, old: CellResult | None, load: LoadRun) -> _Ca
     cell = _with_drafts(cell, new, bool(old.draft_n), accepted)
     one_thread = new_run.config.one_thread and old_run.config.one_thread
     changes = Changes.between(pairs, not one_thread, new.entry.concurrency or 1)
-    return _Case(_with_features(cell, new.system_info, old.system_info), changes)
+    return _Case(_with_features(cell, new.launch.system_info, old.launch.system_info), changes)
 
 
 def _with_features(cell: GateCell, new_info: str, old_info: str) -> GateCell:

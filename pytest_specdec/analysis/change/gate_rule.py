@@ -40,6 +40,7 @@ Cause = Literal[
 @dataclass(frozen=True, kw_only=True)
 class GateCell:
     id: str
+    name: str = ""  # for a reader, where that isn't its id
     verdict: Verdict
     cause: Cause | None = None
     # Why it is inconclusive, where more time wouldn't help.
@@ -88,6 +89,10 @@ class GateCell:
                 )
 
     @property
+    def label(self) -> str:
+        return self.name or self.id
+
+    @property
     def lossy_on_both(self) -> bool:
         return self.output == "lossy" and self.cause != "output" and not self.doubt
 
@@ -95,6 +100,11 @@ class GateCell:
     def prefill_change(self) -> float:
         """In its speed, so that below 0 is worse."""
         return 1 / (1 + (self.ttft_change or 0)) - 1
+
+    @property
+    def prefill_change_ci(self) -> Interval | None:
+        longer = self.ttft_change_ci
+        return longer and (1 / (1 + longer[1]) - 1, 1 / max(1e-9, 1 + longer[0]) - 1)
 
 
 def judge_group(

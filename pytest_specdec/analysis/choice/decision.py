@@ -91,3 +91,11 @@ def _gain(
     ]
     saving = session_saving(turns, ours, theirs)
     return (saving.speedup, saving.speedup_ci) if saving else None
+
+
+@dataclass(frozen=True)
+class Standing:
+    id: str
+    prompts: int
+    wall_speedup: float | None  # over no drafter
+    outcome: str

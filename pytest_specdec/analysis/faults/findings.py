@@ -154,7 +154,7 @@ def _errors(run: Run, baseline: Run, pairs: Sequence[Pair]) -> Iterator[Finding]
 
 def _incident_finding(incidents: Sequence[Failure], run: Run, in_common: str | None) -> Finding:
     first = incidents[0]
-    where = f"on {first.prompt}" if first.prompt else "during the run"
+    where = f"on {run.source_of(first.prompt)}" if first.prompt else "during the run"
     worked = first.prompt in {record.prompt for record in run.records}
     headline = f"The server {_INCIDENTS[first.cause]} {where}."
     parts = [
@@ -168,7 +168,7 @@ def _incident_finding(incidents: Sequence[Failure], run: Run, in_common: str | N
 
 
 def _last(failures: Sequence[Failure]) -> str:
-    return f"On {failures[-1].prompt}: {failures[-1].message.rstrip('.')}."
+    return f"On {failures[-1].origin or failures[-1].prompt}: {failures[-1].message.rstrip('.')}."
 
 
 def _damage(run: Run) -> Iterator[Finding]:

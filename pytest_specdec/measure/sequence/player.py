@@ -37,7 +37,7 @@ class Player:
     def send(self, arm: Arm, steps: Sequence[Step]) -> list[Played]:
         """At the same moment. A server that is gone or silent is stopped."""
         server = self.server(arm)
-        self._progress.advance(f"{arm.cell.id}, {steps[0].what}", 0)
+        self._progress.show(f"looking for faults: {steps[0].what}")
         with server.meter.measuring(set()):
             ask = partial(_ask, server, len(steps))
             answers = at_once(ask, steps) if steps[1:] else [ask(steps[0])]

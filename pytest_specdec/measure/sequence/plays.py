@@ -28,7 +28,7 @@ class Plays:
 
     @property
     def other_name(self) -> str:
-        return "the old build" if self.is_gate else "the baseline"
+        return "the old build" if self.is_gate else "the server without speculation"
 
     @property
     def steps(self) -> list[Step]:

@@ -1,35 +1,30 @@
 """The answer for the user's own server."""
 
 from dataclasses import replace
+from itertools import starmap
 
 from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.outcomes import worst_of
 from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted, fastest, speedups
 from pytest_specdec.records import Asked, Finding
 from pytest_specdec.records.kinds import is_ngram
-from pytest_specdec.remedies import remedy
-from pytest_specdec.report.answers.chart import Bar, Chart
-from pytest_specdec.report.answers.costs import memory_words, time_sentences
-from pytest_specdec.report.answers.failures import failure_headline
-from pytest_specdec.report.answers.opening import Opening, Step, cause_in_full
-from pytest_specdec.report.answers.output import (
-    NO_DRAFTER,
-    NOT_COMPARED,
-    output_words,
-    safety_of,
-    worst_cases,
+from pytest_specdec.report.answer import (
+    Answer,
+    Bar,
+    Chart,
+    Step,
+    counted,
+    figures_of,
+    less_or_more,
+    sentences,
 )
-from pytest_specdec.report.answers.sizes import (
-    crossing_depth,
-    limit_sentences,
-    losing_users,
-    size_charts,
-)
-from pytest_specdec.report.words.advice import command_to_paste, diff_of_file
-from pytest_specdec.report.words.commands import again, for_longer, on_the_same_server
-from pytest_specdec.report.words.sentences import (
+from pytest_specdec.report.answers.cells import (
     break_even_words,
     case_sentence,
-    counted,
+    cause_of,
+    cell_sentence,
+    failure_headline,
+    finding_sentences,
     lone_words,
     looks_mismatched,
     loops_aside,
@@ -38,17 +33,45 @@ from pytest_specdec.report.words.sentences import (
     round_cost,
     time_words,
 )
+from pytest_specdec.report.answers.commands import (
+    RECORDING,
+    again,
+    command_to_paste,
+    diff_of_file,
+    for_longer,
+    on_the_same_server,
+)
+from pytest_specdec.report.answers.costs import (
+    crossing_depth,
+    losing_users,
+    main_figures,
+    memory_words,
+    size_charts,
+    sizes_not_reached,
+    time_sentences,
+)
+from pytest_specdec.report.answers.output import (
+    NO_DRAFTER,
+    NOT_COMPARED,
+    output_words,
+    safety_of,
+    worst_cases,
+)
+from pytest_specdec.report.answers.study import time_saved_charts
 
+SIDES = ("without speculation", "your setting")
 _WORTH_TRYING = 1.04
+_WITHOUT_FIGURES = {"absent": "no speculation", "failed": "failed"}
 
 
-def own_opening(baseline: CellResult, cell: CellResult, asked: Asked) -> Opening:
-    opening = _without_a_comparison(baseline, cell, asked) or Opening(
+def check_answer(baseline: CellResult, cell: CellResult, asked: Asked) -> Answer:
+    answer = _without_a_comparison(baseline, cell, asked) or Answer(
         headline=_headline(baseline, cell),
+        figures=main_figures(cell, baseline, SIDES),
         safety=safety_of(cell),
+        cautions=sizes_not_reached(cell),
         step=_next_step(baseline, cell, asked),
-        chart=_chart(cell),
-        more_charts=size_charts(cell),
+        charts=[_chart(cell), *size_charts(cell)],
         facts=[
             ("Time", time_sentences(cell)),
             ("Acceptance", _acceptance(cell)),
@@ -57,7 +80,50 @@ def own_opening(baseline: CellResult, cell: CellResult, asked: Asked) -> Opening
         ],
         worst_cases=worst_cases(cell),
     )
-    return replace(opening, job="Check", findings=_findings(baseline, cell))
+    return replace(answer, job="Check", findings=_findings(baseline, cell))
+
+
+def models_answer(pairs: list[tuple[CellResult, CellResult]], asked: Asked) -> Answer:
+    """For a file of several models. Each pair is a baseline and the user's setting."""
+
+    def row(baseline: CellResult, cell: CellResult) -> list[str]:
+        speeds = cell.session or cell
+        figures = speeds.baseline_tok_per_s or baseline.tok_per_s, speeds.tok_per_s
+        time = (
+            less_or_more(own.time_saved, own.time_saved_ci)
+            if (own := cell.advised).time_saved is not None
+            else ""
+        )
+        output = cell.lossless if cell.status == "ok" else _WITHOUT_FIGURES[cell.status]
+        return [
+            cell.entry.target,
+            *(f"{speed:.1f}" if speed else "" for speed in figures),
+            time,
+            str(output),
+        ]
+
+    cells = [cell for pair in pairs for cell in pair]
+    own = [cell for _, cell in pairs if cell.status == "ok"]
+    paying = sum(cell.pays == "pass" for cell in own)
+    worst = min(pairs, key=lambda pair: (worst_of(pair).rank, pair[1].advised.time_saved or 0))
+    model = worst[1].entry.target
+    step = check_answer(*worst, replace(asked, options=[*asked.options, ["--model", model]])).step
+    return Answer(
+        job="Check",
+        headline=sentences(
+            failure_headline(cells, names_cell=True),
+            f"Speculation clearly saves time for {paying} of {len(pairs)} models.",
+        ),
+        figures=figures_of(
+            ["model", "tok/s without", "with", "time", "output"], starmap(row, pairs)
+        ),
+        safety=safety_of(*own),
+        findings=finding_sentences(cells),
+        cautions=[cell_sentence(cell) for cell in cells if cell.status == "failed"],
+        step=step and replace(step, text=f"For {model}: {step.text}"),
+        charts=time_saved_charts(own),
+        worst_cases=worst_cases(*own),
+    )
 
 
 def _findings(baseline: CellResult, cell: CellResult) -> dict[Finding, str]:
@@ -67,40 +133,42 @@ def _findings(baseline: CellResult, cell: CellResult) -> dict[Finding, str]:
         *cell.findings,
         *(own for own in baseline.findings if own.fails or own.kind not in kinds),
     ]
-    return {own: own.sentence for own in sorted(found, key=lambda finding: not finding.fails)}
+    return {own: own.message for own in sorted(found, key=lambda finding: not finding.fails)}
 
 
-def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) -> Opening | None:
+def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) -> Answer | None:
     tune = on_the_same_server("tune", asked, command_to_paste(cell) or command_to_paste(baseline))
     if baseline.is_to_blame(cell):
-        return Opening(
+        return Answer(
             headline=str(failure_headline([baseline, cell])),
             safety=NOT_COMPARED,
-            step=Step("Mend the cause below, and check again.", again(asked)),
-            facts=[("Cause", str(baseline.reason))],
+            cautions=cause_of(baseline),
+            step=Step("Mend that, and check again.", again(asked)),
         )
     if cell.status == "absent":
         offers = baseline.entry.suggestions or ["This build offers no drafter. Try a newer one."]
         speed = baseline.tok_per_s or 0
-        return Opening(
+        return Answer(
             headline=failure_headline([baseline, cell])
             or f"Your server doesn't speculate. It writes {speed:.1f} tok/s.",
             safety=NO_DRAFTER,
-            step=Step(f"{offers[0]} Then check again, or let `specdec tune` choose.", tune),
+            step=Step(f"{offers[0]} This finds the best setting.", tune),
             facts=[("Or", text) for text in offers[1:4]],
         )
     if cell.status == "failed":
-        return Opening(
+        return Answer(
             headline=str(failure_headline([baseline, cell])),
             safety=NOT_COMPARED,
-            step=_turned_off("Turn it off until the cause is mended.", baseline),
-            facts=cause_in_full(cell.reason),
+            cautions=cause_of(cell),
+            step=_mending(asked, cell)
+            if cell.faults and not cell.broke_down
+            else _turned_off("Turn it off until the cause is mended.", baseline),
         )
     if cell.time_saved is None:
         text = (
             "Start the same server without speculation too, and give its address in place of URL."
         )
-        return Opening(
+        return Answer(
             headline=failure_headline([cell]) or f"Your server {lone_words(cell)}.",
             safety=NOT_COMPARED,
             step=Step(text, again(asked, "--baseline-url", "URL") if asked.verb else None),
@@ -122,13 +190,11 @@ def _headline(baseline: CellResult, cell: CellResult) -> str:
         if cell.pays == "fail":
             return f"Speculation {time_words(cell.advised)}, and {nothing}."
         return f"Speculation {nothing}, so it saves no time."
-    verdict = {
-        "pass": "Speculation helps",
-        "fail": "Speculation hurts",
-        "inconclusive": "No clear gain",
-    }
-    limits = limit_sentences(cell)
-    return " ".join([f"{verdict[cell.pays]}: it {time_words(cell.advised)}.", *limits])
+    is_theirs = cell.entry.traffic and not cell.entry.traffic[0].is_ours
+    words = time_words(cell.advised, "your session's time" if is_theirs else "the time")
+    if cell.pays == "inconclusive" and cell.advised.time_saved_ci:
+        return f"No clear gain: speculation {words}."
+    return f"Speculation {words}."
 
 
 def _chart(cell: CellResult) -> Chart:
@@ -157,22 +223,25 @@ def _turned_off(text: str, baseline: CellResult) -> Step:
     return Step(f"{text} This is your command without it.", command, diff_of_file(baseline))
 
 
+def _mending(asked: Asked, cell: CellResult) -> Step:
+    recheck = on_the_same_server("check", asked, command_to_paste(cell))
+    return Step("Do as the first finding says, and check again.", recheck)
+
+
 def _next_step(baseline: CellResult, cell: CellResult, asked: Asked) -> Step:
     own, command = cell.advised, command_to_paste(cell)
     tune = on_the_same_server("tune", asked, command)
     if cell.lossless == "lossy":
         return _turned_off("Turn speculation off, or try another build.", baseline)
     if cell.faults or baseline.faults:
-        recheck = on_the_same_server("check", asked, command)
-        return Step("Mend it as the first finding below says, and check again.", recheck)
+        return _mending(asked, cell)
     cases = cell.losslessness.cases if cell.losslessness else []
     if parting := next((case for case in cases if case.divergence.kind == "parted"), None):
         return Step(f"Judge a difference yourself, such as that in {case_sentence(parting)}.")
     if any(finding.kind == "cache-lost" for finding in cell.findings) and cell.pays != "pass":
         return Step("Try another build or drafter: this one costs you the prompt cache.", tune)
     if not own.n:
-        text = f"Check again with your own requests: {remedy('--prompts FILE', '[prompts] sets')}."
-        return Step(text, again(asked, "--prompts", "FILE"))
+        return Step("Record some requests of your own, and check with those.", RECORDING)
     if looks_mismatched(cell):
         return Step("Use a drafter that was made for this model: almost nothing is accepted.", tune)
     if point := losing_users(cell):
@@ -181,23 +250,32 @@ def _next_step(baseline: CellResult, cell: CellResult, asked: Asked) -> Step:
     if depth := crossing_depth(cell):
         text = f"Keep contexts below {depth:,} tokens, or look for a setting that pays beyond that."
         return Step(text, tune)
-    if better := _better_k(cell):
-        return Step(f"{better} `specdec tune` measures that.", tune)
-    if cell.pays == "fail":
-        search = ", or let `specdec tune` look for a drafter that pays" if tune else ""
-        return _turned_off(f"Turn speculation off{search}.", baseline)
-    others = " `specdec tune` tries other settings." if tune else ""
     if cell.pays == "inconclusive" and own.draft_n != 0:
-        return _to_be_sure(cell, asked, Step(others, tune))
-    return Step(next(iter(cell.entry.suggestions), f"Nothing stands out.{others}"), tune)
+        return _to_be_sure(cell, asked)
+    if better := _better_k(cell):
+        return Step(better, tune)
+    if cell.pays == "fail":
+        return _turned_off("Turn speculation off.", baseline)
+    if cell.lossless == "unknown" and cell.losslessness:
+        return Step(f"Settle the output before you rely on it: {cell.losslessness.reason}.")
+    if not tune:
+        return Step("Keep your setting.")
+    return Step(next(iter(cell.entry.suggestions), "Keep it, or look for a faster setting."), tune)
 
 
-def _to_be_sure(cell: CellResult, asked: Asked, tuning: Step) -> Step:
-    looks_slower = (cell.advised.wall_speedup or 1) < 1 / _WORTH_TRYING
-    lead = "It looks slower. To be sure," if looks_slower else "To be sure,"
+def _to_be_sure(cell: CellResult, asked: Asked) -> Step:
+    if cell.telemetry.busy:
+        return Step("Close other programs, and check again.", again(asked))
+    is_ours = not cell.entry.traffic or cell.entry.traffic[0].is_ours
     if cell.config and cell.n < cell.config.prompt_count:
-        return Step(f"{lead} measure for longer.", for_longer(asked) or tuning.command)
-    return Step(f"{lead} give more requests, since all of these ran.{tuning.text}", tuning.command)
+        if (
+            cell.session
+            and not (cell.session.by_recording or is_ours)
+            and not cell.advised.time_saved_ci
+        ):
+            return Step("Record a session, whose own counts need less time.", RECORDING)
+        return Step("To be sure, measure for longer.", for_longer(asked))
+    return Step("Every request ran. To be sure, record more of your own.", RECORDING)
 
 
 def _better_k(cell: CellResult) -> str | None:
@@ -213,5 +291,7 @@ def _better_k(cell: CellResult) -> str | None:
     best, speedup = fastest(by_k)
     if speedup < _WORTH_TRYING * max(1, by_k[k]):
         return None
-    gain = speedup / by_k[k] - 1
-    return f"Set {flag} {best}. By this run's figures, decoding might be {gain:.0%} faster."
+    decoding = (1 - (own.prefill_share or 0)) * (1 - (own.decode_time_saved or 0))
+    more = decoding * (1 - by_k[k] / speedup)
+    gain = f"may save {more:.0%} more" if cell.pays == "pass" else "may pay"
+    return f"Try {flag} {best}, which {gain}."

@@ -1,39 +1,81 @@
 """The answer of a gate: ship the new build, or hold it?"""
 
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+from pytest_specdec.analysis.basis.evidence import sentence
+from pytest_specdec.analysis.basis.intervals import Interval
+from pytest_specdec.analysis.change.drift import Drift
 from pytest_specdec.analysis.change.gate_rule import PASSES, THREADS_MARGIN, GateCell
 from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
 from pytest_specdec.analysis.summary import GateResult
 from pytest_specdec.records import Asked
-from pytest_specdec.report.answers.chart import MOST_BARS, Bar, Chart
-from pytest_specdec.report.answers.failures import fault_headline
-from pytest_specdec.report.answers.opening import Opening, Safety, Step, brief
+from pytest_specdec.remedies import remedy
+from pytest_specdec.report.answer import MOST_BARS, Answer, Bar, Chart, Safety, Step, brief, rows_of
+from pytest_specdec.report.answers.cells import fault_headline, finding_sentences
+from pytest_specdec.report.answers.commands import again, bisecting, for_longer, saving_a_baseline
 from pytest_specdec.report.answers.output import BROKE_DOWN, safe_within
-from pytest_specdec.report.tables.table import estimate
-from pytest_specdec.report.words.commands import again, bisecting, for_longer, saving_a_baseline
-from pytest_specdec.report.words.gate import CAUSES, gate_lines, headline
-from pytest_specdec.report.words.sentences import finding_sentences
+from pytest_specdec.report.tables.study import named
+from pytest_specdec.report.tables.table import Estimate, Table, estimate, table
+
+CAUSES = {
+    "acceptance": "fewer drafted tokens are accepted",
+    "round-cost": "rounds got slower, and the baseline didn't",
+    "decode": "plain decoding got slower",
+    "prefill": "the first token takes longer",
+    "waiting": "requests wait longer, outside the server's own clock",
+    "threads": "rounds got slower with several threads, and not with one",
+    "counts": "it caches or drafts worse in some situations",
+    "output": "the output changed by more than rounding explains",
+    "broken": "it no longer runs as it did",
+}
+_SPECULATION_DEFAULTS = ("k", "p-min", "least draft", "n-gram lookup", "n-gram draft")
 
 
-def gate_opening(gate: GateResult, asked: Asked) -> Opening:
+def gate_answer(gate: GateResult, asked: Asked) -> Answer:
     worst_first = gate.worst_first
     bars = [*map(_bar, worst_first[:MOST_BARS])]
-    return Opening(
+    charts = [Chart(title="Change in speed", bars=bars, of_time=False, tolerance=gate.tolerance)]
+    held = (cell for cell in worst_first if cell.verdict not in PASSES and not cell.findings)
+    return Answer(
         job="Gate",
         headline=gate_headline(gate) + _same_build(gate),
+        figures=rows_of(charts, "", "new against old"),
         safety=_safety(gate.cells),
-        step=_next_step(worst_first, asked),
-        chart=Chart(title="Change in speed", bars=bars, of_time=False, tolerance=gate.tolerance),
-        facts=[
-            ("", line) for line in (f"{headline(gate)}.", *gate_lines(gate, with_findings=False))
-        ],
         findings=finding_sentences(worst_first, without="incomplete"),
+        cautions=[
+            *(f"{cell.label}: {cell.notes[0]}" for cell in islice(held, 3) if cell.notes),
+            *gate_cautions(gate),
+        ],
+        step=_next_step(worst_first, asked),
+        charts=charts,
+        facts=[("", line) for line in (f"{tally(gate)}.", *gate_lines(gate, with_findings=False))],
     )
 
 
+def _telling_figure(cell: GateCell) -> tuple[str, float | None, Interval | None]:
+    """The one that failed or is in doubt, with its interval. Below 0 is worse."""
+    if cell.cause == "acceptance":
+        return "tokens per round", cell.tokens_per_round_change, cell.tokens_per_round_change_ci
+    if cell.cause == "threads":
+        return "speed with all threads", cell.threads_change, cell.threads_change_ci
+    prefill = cell.prefill_change_ci
+    is_in_doubt = (
+        cell.verdict == "inconclusive" and prefill and prefill[0] < (cell.change_ci or (0,))[0]
+    )
+    if cell.cause == "prefill" or is_in_doubt:
+        return "prefill speed", cell.prefill_change, prefill
+    return "decoding speed" if cell.metric == "tok/s" else cell.metric, cell.change, cell.change_ci
+
+
 def _bar(cell: GateCell) -> Bar:
+    name, change, interval = _telling_figure(cell)
     word = f"{cell.verdict} ({cell.cause})" if cell.cause else cell.verdict
     fails, passes = cell.verdict == "regressed", cell.verdict == "unchanged"
-    return Bar(cell.id, cell.change, cell.change_ci, word, fails=fails, passes=passes)
+    label = cell.label if change is None else f"{cell.label}: {name}"
+    return Bar(label, change, interval, word, fails=fails, passes=passes)
 
 
 def gate_headline(gate: GateResult) -> str:
@@ -41,15 +83,15 @@ def gate_headline(gate: GateResult) -> str:
     alike = [cell for cell in gate.worst_first if gate_outcome(cell) is gate_outcome(worst)]
     match gate.outcome:
         case Outcome.BROKEN | Outcome.LOSSY | Outcome.REGRESSED:
-            return f"Hold. In {worst.id}, {_what_is_worse(worst)}"
+            return f"Hold. For {_named([worst])}, {_what_is_worse(worst)}"
         case Outcome.INCOMPLETE:
             return f"Hold. The records of {_named(alike)} are incomplete."
         case Outcome.NOT_MEASURED:
-            return f"Hold. Nothing was measured in {_named(alike)}. {brief(worst.notes[0])}"
+            return f"Hold. Nothing was measured for {_named(alike)}. {brief(worst.notes[0])}"
         case Outcome.UNTESTED:
             return f"Hold for now. Speculation was not tested: {_named(alike)} drafted nothing."
         case Outcome.UNDECIDED:
-            return f"Hold for now. {_doubt(worst, gate.tolerance)} in {_named(alike)}."
+            return f"Hold for now. {_doubt(worst, gate.tolerance)} for {_named(alike)}."
     return _ship(gate)
 
 
@@ -63,28 +105,19 @@ def _what_is_worse(cell: GateCell) -> str:
         return f"{CAUSES[cell.cause]}. {fault_headline(faults[0])}"
     if cell.cause == "broken" and cell.notes:
         return f"{CAUSES[cell.cause]}. {brief(cell.notes[0])}"
-    figures = {
-        "prefill": ("the time to the first token", cell.ttft_change, cell.ttft_change_ci),
-        "threads": ("speed with all threads", cell.threads_change, cell.threads_change_ci),
-        "acceptance": (
-            "tokens per round",
-            cell.tokens_per_round_change,
-            cell.tokens_per_round_change_ci,
-        ),
-    }
-    name, change, interval = figures.get(str(cell.cause), ("speed", cell.change, cell.change_ci))
-    if change is None or cell.cause in ("broken", "output"):
+    name, change, interval = _telling_figure(cell)
+    if change is None or cell.cause in ("broken", "output", "counts"):
         return f"{CAUSES[str(cell.cause)]}."
     return f"{name} changed by {estimate(change, interval, '+.1%')}: {CAUSES[str(cell.cause)]}."
 
 
 def _doubt(cell: GateCell, tolerance: float) -> str:
     """An estimate that is past the tolerance comes first, though its interval isn't."""
-    ttft, speed = cell.ttft_change or 0, cell.change or 0
-    if cell.prefill_change < min(speed, -tolerance):
-        return f"The first token seems to take {ttft:.0%} longer, which isn't yet certain,"
-    if speed < -tolerance:
-        return f"The new build seems {-speed:.0%} slower, which isn't yet certain,"
+    name, change, interval = _telling_figure(cell)
+    if change is not None and change < -tolerance:
+        return f"The {name} seems to have changed by {estimate(change, interval, '+.1%')}"
+    if interval and interval[0] < -tolerance:
+        return f"A loss of {tolerance:.0%} in {name} isn't ruled out"
     return "A regression isn't ruled out"
 
 
@@ -95,7 +128,7 @@ def _ship(gate: GateResult) -> str:
     if all(cell.new_alpha is None for cell in gate.cells):
         parts.append("No speculation was tested.")
     if faster := [cell for cell in gate.cells if cell.verdict == "improved"]:
-        parts.append(f"It is faster in {_named(faster)}.")
+        parts.append(f"It is faster for {_named(faster)}.")
     if any(cell.threads_change_ci for cell in gate.cells):
         margin = max(THREADS_MARGIN, gate.tolerance)
         parts.append(
@@ -111,20 +144,21 @@ def _same_build(gate: GateResult) -> str:
 
 
 def _named(cells: list[GateCell]) -> str:
-    return f"{cells[0].id} and {len(cells) - 1} more" if cells[1:] else cells[0].id
+    first = cells[0].label.replace("without speculation", "the server without speculation")
+    return f"{first} and {len(cells) - 1} more" if cells[1:] else first
 
 
 def _safety(cells: list[GateCell]) -> Safety:
     if changed := [cell for cell in cells if cell.cause == "output"]:
-        return Safety("unsafe", f"The output is not safe: it changed in {_named(changed)}.")
+        return Safety("unsafe", f"Output is not safe: it changed for {_named(changed)}.")
     if lossy := [cell for cell in cells if cell.output == "lossy"]:
         builds = " on either build" if all(cell.lossy_on_both for cell in lossy) else ""
-        text = f"The output is not safe{builds}: speculation changes it in {_named(lossy)}."
+        text = f"Output is not safe{builds}: speculation changes it for {_named(lossy)}."
         return Safety("unsafe", text)
     if unchecked := [
         cell for cell in cells if cell.doubt or cell.output not in ("identical", "near-tie")
     ]:
-        text = f"The output may or may not be safe: it couldn't be checked in {_named(unchecked)}."
+        text = f"Output is unknown, since it couldn't be checked for {_named(unchecked)}."
         return Safety("unknown", text)
     if any(cell.cause == "broken" for cell in cells):
         return BROKE_DOWN
@@ -145,4 +179,152 @@ def _next_step(worst_first: list[GateCell], asked: Asked) -> Step:
         return Step(text, saving_a_baseline(asked))
     if gate_outcome(worst) is Outcome.UNDECIDED and worst.launches:
         return Step("Measure for longer, on a quiet machine.", for_longer(asked, verb="gate"))
-    return Step("Mend what is said below, and run the gate again.", again(asked, verb="gate"))
+    return Step("Mend that, and run the gate again.", again(asked, verb="gate"))
+
+
+def tally(gate: GateResult) -> str:
+    counts: Counter[str] = Counter(cell.verdict for cell in gate.cells)
+    order = ("regressed", "incomplete", "inconclusive", "improved", "unchanged")
+    old, new = (
+        config.build if config else "a build that didn't run" for config in (gate.old, gate.new)
+    )
+    verdicts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in order if counts[verdict])
+    if lossy := sum(cell.lossy_on_both for cell in gate.cells):
+        verdicts += f"; {lossy} lossy on both builds"
+    old = f"stored {old}" if gate.stored else old
+    return f"{old} -> {new}: {verdicts} (tolerance {100 * gate.tolerance:g}%)"
+
+
+def gate_sentence(cell: GateCell) -> str:
+    cause = f" ({cell.cause}: {CAUSES[cell.cause]})" if cell.cause else ""
+    lossy = ", and lossy on both builds" if cell.lossy_on_both else ""
+    parts = [f"{cell.label}: {cell.verdict}{cause}{lossy}.", *_changes(cell), *cell.notes]
+    if cell.verdict in PASSES:
+        parts.append(sentence(cell.evidence))
+    elif (
+        cell.verdict == "inconclusive"
+        and cell.change_ci
+        and cell.change_ci[1] - cell.change_ci[0] > 1
+    ):
+        parts.append("That is too wide to say how many more prompts it would take.")
+    elif gate_outcome(cell) is Outcome.UNDECIDED and cell.more_prompts:
+        parts.append(f"It would take about {cell.more_prompts} more prompts.")
+    parts += [f"Finding, {found}" for found in cell.findings if found.kind != "incomplete"]
+    return " ".join(parts)
+
+
+def _changes(cell: GateCell) -> Iterator[str]:
+    if cell.change is not None:
+        yield f"Change in {cell.metric}: {estimate(cell.change, cell.change_ci, '+.1%')}."
+    if cell.cause in ("acceptance", "round-cost") and cell.round_time_change is not None:
+        per_round, round_time = cell.tokens_per_round_change, cell.round_time_change
+        yield f"Tokens per round {per_round:+.1%}, round time {round_time:+.1%}."
+    if cell.threads_change_ci and (cell.cause == "threads" or cell.wants_threads):
+        yield f"With all threads: {estimate(cell.threads_change, cell.threads_change_ci, '+.1%')}."
+    if cell.cause == "waiting":
+        yield f"Waiting adds {cell.waiting_change:.1%} to a request's time."
+    if cell.old_alpha and cell.new_alpha and abs(cell.new_alpha - cell.old_alpha) >= 0.01:
+        yield f"Acceptance went from {cell.old_alpha:.2f} to {cell.new_alpha:.2f}."
+    if cell.cause == "prefill" or (cell.verdict == "inconclusive" and cell.ttft_change_ci):
+        yield f"Prefill speed: {estimate(cell.prefill_change, cell.prefill_change_ci, '+.1%')}."
+
+
+def gate_lines(gate: GateResult, with_findings: bool = True) -> list[str]:
+    """What needs saying besides the table, the worst first."""
+    plain = [cell for cell in gate.cells if _is_plainly_unchanged(cell)]
+    flagged = [cell for cell in gate.cells if not _is_plainly_unchanged(cell)]
+    flagged.sort(key=lambda cell: cell.verdict != "regressed")
+    flagged = flagged if with_findings else [replace(cell, findings=[]) for cell in flagged]
+    return [*map(gate_sentence, flagged), *_weakest_evidence(plain), *gate_notes(gate)]
+
+
+def _is_plainly_unchanged(cell: GateCell) -> bool:
+    return cell.verdict == "unchanged" and not (cell.notes or cell.findings)
+
+
+def _weakest_evidence(cells: list[GateCell]) -> list[str]:
+    """One line for many cells: for each kind of fault, the cell that could see least."""
+    every = sorted((e for cell in cells for e in cell.evidence), key=lambda e: e.smallest)
+    weakest = {evidence.fault: evidence for evidence in every}
+    if not weakest:
+        return []
+    subject = cells[0].label if len(cells) == 1 else f"Each of {len(cells)} cells"
+    return [f"{subject} is unchanged. {sentence(list(weakest.values()))}"]
+
+
+def drift_sentence(drift: Drift) -> str:
+    return (
+        f"{drift.cell} has drifted by {estimate(drift.change, drift.change_ci, '+.1%')} over "
+        f"{drift.bumps} bumps since {drift.since[:10]}, though no single one regressed."
+    )
+
+
+def _feature_notes(cells: list[GateCell]) -> Iterator[str]:
+    gained = sorted({name for cell in cells for name in cell.features_gained})
+    lost = sorted({name for cell in cells for name in cell.features_lost})
+    for side, names in (("new", gained), ("old", lost)):
+        if names:
+            yield (
+                f"Only the {side} build uses {', '.join(names)}, so a change in speed may come "
+                "from how the builds were compiled. To compare their code, build both alike."
+            )
+
+
+def gate_cautions(gate: GateResult) -> list[str]:
+    return [*map(drift_sentence, gate.drift), *_feature_notes(gate.cells)]
+
+
+def gate_notes(gate: GateResult) -> list[str]:
+    notes = []
+    if any(cell.timing == "core" for cell in gate.cells):
+        notes.append(
+            "The two builds shared one core, so speeds are those of one thread, by CPU time."
+        )
+    if any(gate_outcome(cell) is Outcome.UNDECIDED and cell.launches for cell in gate.cells):
+        notes.append(
+            f"For more prompts, raise {remedy('--budget', 'the budget')}, and then [gate] launches."
+        )
+    if changed := gate.changed_defaults:
+        listed = "; ".join(f"{name}: {old} -> {new}" for name, (old, new) in changed.items())
+        felt = any(name in _SPECULATION_DEFAULTS for name in changed)
+        hint = ' A drafter feels k and p-min when it sets them to "server".' if felt else ""
+        notes.append(f"Changed defaults: {listed}.{hint}")
+    if gate.stored and gate.old:
+        if gate.differing is None:
+            told = "It has none of the cells that ran."
+        elif gate.differing:
+            told = f"It has other {' and '.join(gate.differing)}."
+        else:
+            told = "Hardware, models and prompts match."
+        notes.append(f"The stored baseline is from {gate.old.date[:10]}. {told}")
+    return notes
+
+
+def gate_table(gate: GateResult) -> Table:
+    whole = table(
+        "gate",
+        "Gate",
+        gate.cells,
+        [
+            ("cell", "", named),
+            ("verdict", "", lambda c: c.verdict),
+            ("cause", "", lambda c: c.cause),
+            ("output", "", lambda c: c.output),
+            ("change", "+.1%", lambda c: Estimate(c.change, c.change_ci)),
+            ("n", "d", lambda c: c.prompts),
+            ("launches", "d", lambda c: c.launches),
+            ("tokens per round", "+.1%", lambda c: c.tokens_per_round_change),
+            ("round time", "+.1%", lambda c: c.round_time_change),
+            ("old acceptance", ".2f", lambda c: c.old_alpha),
+            ("new acceptance", ".2f", lambda c: c.new_alpha),
+            (
+                "prefill speed",
+                "+.1%",
+                lambda c: c.ttft_change and Estimate(c.prefill_change, c.prefill_change_ci),
+            ),
+            ("old tok/s", ".1f", lambda c: c.old_tok_per_s),
+            ("new tok/s", ".1f", lambda c: c.new_tok_per_s),
+        ],
+    )
+    # A stored baseline's tok/s is from another day, and the change is not of it.
+    return whole.without("old tok/s", "new tok/s") if gate.stored else whole

@@ -3,29 +3,28 @@
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.records import Asked
-from pytest_specdec.report.answers.failures import failure_headline
-from pytest_specdec.report.answers.opening import Fact, Opening, Safety, Step
-from pytest_specdec.report.answers.output import NOT_COMPARED, safety_of
-from pytest_specdec.report.tables.study import status_word
-from pytest_specdec.report.words.advice import command_to_paste
-from pytest_specdec.report.words.commands import (
+from pytest_specdec.report.answer import Answer, Fact, Safety, Step
+from pytest_specdec.report.answers.cells import cell_sentence, failure_headline, finding_sentences
+from pytest_specdec.report.answers.commands import (
     again,
+    command_to_paste,
     for_longer,
     in_the_folder,
     on_the_same_server,
 )
-from pytest_specdec.report.words.sentences import cell_sentence, finding_sentences
+from pytest_specdec.report.answers.output import NOT_COMPARED, safety_of
 
 
-def health_opening(cells: list[CellResult], asked: Asked) -> Opening:
+def health_answer(cells: list[CellResult], asked: Asked) -> Answer:
     probed = [cell for cell in cells if not cell.is_baseline and cell.status == "ok"]
-    facts = [(status_word(c).capitalize(), cell_sentence(c)) for c in cells if c.status != "ok"]
-    return Opening(
+    unfit = [cell_sentence(cell) for cell in cells if cell.status != "ok"]
+    return Answer(
         job="Health",
         headline=failure_headline(cells, names_cell=len(probed) > 1) or _headline(probed),
         safety=_safety(probed),
         step=_next_step(probed, asked),
-        facts=[*facts, *map(_verdict, probed), *_covered(probed), *_skipped(probed)],
+        cautions=[*unfit, *_skipped(probed)],
+        facts=[*map(_verdict, probed), *_covered(probed)],
         findings=finding_sentences(cells, without="unprobed"),
     )
 
@@ -55,16 +54,16 @@ def _next_step(probed: list[CellResult], asked: Asked) -> Step:
             return Step(f"{text} Attach this script, which shows it.", command)
         return Step(text, again(asked))
     if not probed:
-        return Step("Mend what is said below, and probe again.", again(asked))
+        return Step("Mend that, and probe again.", again(asked))
     check = on_the_same_server("check", asked, command_to_paste(probed[0]))
     if not any(cell.entry.coverage for cell in probed):
-        return Step("No probe could run, for the reason below. A check needs none.", check)
+        return Step("No probe could run. A check needs none.", check)
     if _skipped(probed):
         if any(finding.needs_time for cell in probed for finding in cell.findings):
             return Step("Give the probes more time.", for_longer(asked))
-        return Step("Do as is said below of what was skipped, and probe again.", again(asked))
+        return Step("Do as is said above of what was skipped, and probe again.", again(asked))
     if any(cell.findings for cell in probed):
-        return Step("Read the findings below. To see what they cost in time, check it.", check)
+        return Step("To see what that costs in time, check it.", check)
     return Step("Nothing needs mending. To see whether it saves time too, check it.", check)
 
 
@@ -73,21 +72,17 @@ def _verdict(cell: CellResult) -> Fact:
         seen = f"{kinds}."
     else:
         seen = sentence(cell.health.evidence) if cell.health.evidence else "no probe ran."
-    return cell.health.verdict.capitalize(), f"{cell.id}: {seen}"
+    return cell.health.verdict.capitalize(), f"{cell.label}: {seen}"
 
 
 def _covered(probed: list[CellResult]) -> list[Fact]:
     return [
-        ("Probed", f"{cell.id}: {', '.join(cell.entry.coverage.covered)}.")
+        ("Probed", f"{cell.label}: {', '.join(cell.entry.coverage.covered)}.")
         for cell in probed
         if cell.entry.coverage and cell.entry.coverage.covered
     ]
 
 
-def _skipped(probed: list[CellResult]) -> list[Fact]:
-    return [
-        ("Skipped", f"{cell.id}: {finding.message}")
-        for cell in probed
-        for finding in cell.findings
-        if finding.kind == "unprobed"
-    ]
+def _skipped(probed: list[CellResult]) -> list[str]:
+    told = finding_sentences(probed)
+    return [text for finding, text in told.items() if finding.kind == "unprobed"]

@@ -1,11 +1,12 @@
 """What a log says: where the time went and, only with a baseline, what speculation saved."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from pytest_specdec.analysis.logs.tally import Tally, Totals
-from pytest_specdec.report.answers.chart import Bar, Chart
-from pytest_specdec.report.answers.opening import Fact, Opening, Step
+from pytest_specdec.report.answer import Answer, Bar, Chart, Step, sentences
+from pytest_specdec.report.tables.table import Table, table
 
 if TYPE_CHECKING:
     from pytest_specdec.analysis.session.saving import Saving
@@ -16,18 +17,19 @@ _FOR_A_SPEEDUP = Step(
 )
 
 
-def log_opening(tally: Tally, saving: "Saving | None") -> Opening:
+def log_answer(tally: Tally, saving: "Saving | None") -> Answer:
     whole, findings = tally.whole, tally.findings()
     answer = _saving_words(saving) if saving else f"The log has {totals_words(whole)}."
     faults = [str(finding.headline) for finding in findings if finding.fails]
-    facts = [("Result", answer)] if faults else []
+    facts = []
     if saving:
         facts += [("Log", f"{totals_words(whole)}."), ("Basis", _basis(tally, saving))]
     if whole.requests:
-        facts += [("Time", _time_words(whole)), *_parts(tally)]
-    return Opening(
-        headline=faults[0] if faults else answer,
-        chart=_by_depth(saving) if saving else None,
+        facts.append(("Time", _time_words(whole)))
+    return Answer(
+        headline=sentences(*faults[:1], answer),
+        figures=_parts(tally),
+        charts=_by_depth(saving) if saving else [],
         facts=facts,
         findings={finding: finding.message for finding in findings},
         step=_FOR_A_SPEEDUP if whole.drafted and not (saving or faults) else None,
@@ -62,7 +64,7 @@ def log_json(tally: Tally, saving: "Saving | None") -> dict[str, Any]:
 
 
 def _saving_words(saving: "Saving") -> str:
-    from pytest_specdec.report.words.sentences import time_words  # it takes a second to load
+    from pytest_specdec.report.answers.cells import time_words  # it takes a second to load
 
     return f"Speculation {time_words(saving)}."
 
@@ -91,16 +93,21 @@ def _time_words(totals: Totals) -> str:
     )
 
 
-def _parts(tally: Tally) -> list[Fact]:
-    """Depths of several models don't compare."""
+def _parts(tally: Tally) -> Table | None:
+    """By depth, or else by model, since the depths of several don't compare."""
+    parts = {f"under {top // 1024}k": own for top, own in sorted(tally.by_depth.items())}
     if len(tally.by_model) > 1:
-        models = tally.by_model.items()
-        return [("Model", f"{name or 'Unnamed'}: {totals_words(own)}.") for name, own in models]
-    depths = sorted(tally.by_depth.items()) if len(tally.by_depth) > 1 else []
-    return [(f"Under {top // 1024}k", f"{totals_words(own)}.") for top, own in depths]
+        parts = {name or "unnamed": own for name, own in tally.by_model.items()}
+    columns: list[tuple[str, str, Callable[[str], Any]]] = [
+        ("", "", str),
+        ("requests", ",d", lambda name: parts[name].requests),
+        ("tok/s", ",.1f", lambda name: parts[name].tok_per_s or None),
+        ("acceptance", ".0%", lambda name: parts[name].acceptance),
+    ]
+    return table("figures", "", parts, columns) if len(parts) > 1 else None
 
 
-def _by_depth(saving: "Saving") -> Chart | None:
+def _by_depth(saving: "Saving") -> list[Chart]:
     bars = [
         Bar(
             f"at {part.depth:,} tokens",
@@ -110,4 +117,4 @@ def _by_depth(saving: "Saving") -> Chart | None:
         )
         for part in saving.by_depth
     ]
-    return Chart(title="Time with speculation", bars=bars) if len(bars) > 1 else None
+    return [Chart(title="Time with speculation", bars=bars)] if len(bars) > 1 else []

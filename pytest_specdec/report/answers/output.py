@@ -5,28 +5,25 @@ from collections.abc import Collection, Sequence
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.cell.scope import Scope, narrowest
-from pytest_specdec.report.answers.opening import Safety
-from pytest_specdec.report.words.sentences import case_sentence
+from pytest_specdec.report.answer import Safety, tokens_words
+from pytest_specdec.report.answers.cells import case_sentence
 
-NOT_COMPARED = Safety("unknown", "No replies were compared, so nothing is known of the output.")
+NOT_COMPARED = Safety("unknown", "Output is unknown, since no replies were compared.")
 BROKE_DOWN = Safety("unknown", "The replies that came were sound, but not every request got one.")
-NO_DRAFTER = Safety("safe", "The output is safe: with no drafter, it is the model's own.")
+NO_DRAFTER = Safety("safe", "With no drafter, the output is the model's own.")
 _SAFETY = {
-    "lossy": Safety("unsafe", "The output is not safe: it differs by more than rounding explains."),
-    "unknown": Safety("unknown", "The output may or may not be safe: it couldn't all be checked."),
+    "lossy": Safety("unsafe", "Output is not safe: it differs by more than rounding explains."),
+    "unknown": Safety("unknown", "Output is unknown, since not all of it could be checked."),
 }
-_PASSES = {
-    "identical": "every reply was the same, token for token",
-    "near-tie": "replies differ only as much as rounding does",
-}
+_PASSES = {"identical": "Output is unchanged", "near-tie": "Output differs only by rounding"}
 
 
 def safety_of(*cells: CellResult) -> Safety:
     """The worst of them."""
     if any(fault.kind == "lossy-by-design" for cell in cells for fault in cell.faults):
-        return Safety("unsafe", "The output is not safe: this way of accepting drafts changes it.")
+        return Safety("unsafe", "Output is not safe: this way of accepting drafts changes it.")
     if any(fault.kind == "history" for cell in cells for fault in cell.faults):
-        return Safety("unsafe", "The output is not safe: it goes wrong in some situations.")
+        return Safety("unsafe", "Output is not safe: it goes wrong in some situations.")
     judged = [cell for cell in cells if cell.losslessness]
     verdicts = {str(cell.lossless) for cell in judged}
     if failed := next((verdict for verdict in _SAFETY if verdict in verdicts), None):
@@ -44,17 +41,19 @@ def safety_of(*cells: CellResult) -> Safety:
 def safe_within(verdicts: Collection[str | None], scopes: Sequence[Scope]) -> Safety:
     """A pass, with what it covered."""
     scope = narrowest(scopes)
-    of_ctx = f" of {scope.ctx:,}" if scope.ctx and scope.ctx > scope.depth else ""
-    deep = f" up to {scope.depth:,} tokens{of_ctx}," if scope.depth else ""
-    users = "one user" if scope.users == 1 else f"up to {scope.users} users"
     how = _PASSES["near-tie" if "near-tie" in verdicts else "identical"]
+    checked = f" in {scope.tokens:,} tokens" if scope.tokens else ""
+    deep = f" up to {tokens_words(scope.depth)} deep" if scope.depth else ""
+    users = "one user" if scope.users == 1 else f"up to {scope.users} users"
     untried = f" Not tried: {', '.join(scope.untried)}." if scope.untried else ""
-    return Safety("safe", f"The output is safe{deep} with {users}: {how}.{untried}")
+    return Safety(
+        "safe", f"{how}{',' * bool(checked or deep)}{checked}{deep}, with {users}.{untried}"
+    )
 
 
 def worst_cases(*cells: CellResult) -> list[str]:
     return [
-        f"{cell.id}, {case_sentence(case)}." if cells[1:] else f"{case_sentence(case)}."
+        f"{cell.label}, {case_sentence(case)}." if cells[1:] else f"{case_sentence(case)}."
         for cell in cells
         if cell.losslessness and (case := cell.losslessness.culprit)
     ]

@@ -1,12 +1,33 @@
 """The answer of `tune`: change the setting, or keep it?"""
 
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
 from pytest_specdec.analysis.cell.parts import CellResult
-from pytest_specdec.analysis.choice.decision import WORTH_A_CHANGE, Decision
+from pytest_specdec.analysis.choice.by_users import Schedule
+from pytest_specdec.analysis.choice.decision import WORTH_A_CHANGE, Decision, Standing
 from pytest_specdec.analysis.outcomes import ranked
 from pytest_specdec.records import Asked
-from pytest_specdec.remedies import remedy
-from pytest_specdec.report.answers.failures import failure_headline
-from pytest_specdec.report.answers.opening import Fact, Opening, Step, brief
+from pytest_specdec.report.answer import (
+    Answer,
+    Fact,
+    Step,
+    brief,
+    counted,
+    figures_of,
+    less_or_more,
+    rows_of,
+    sentences,
+)
+from pytest_specdec.report.answers.cells import (
+    cause_of,
+    failure_headline,
+    finding_sentences,
+)
+from pytest_specdec.report.answers.commands import again, command_to_paste, for_longer
+from pytest_specdec.report.answers.costs import sizes_not_reached, time_sentences
 from pytest_specdec.report.answers.output import (
     NO_DRAFTER,
     NOT_COMPARED,
@@ -14,37 +35,30 @@ from pytest_specdec.report.answers.output import (
     safety_of,
     worst_cases,
 )
-from pytest_specdec.report.answers.sizes import sizes_sentence
-from pytest_specdec.report.answers.study import time_saved_chart
-from pytest_specdec.report.tables.table import estimate
-from pytest_specdec.report.words.advice import command_to_paste
-from pytest_specdec.report.words.commands import again, for_longer
-from pytest_specdec.report.words.sentences import (
-    cell_sentence,
-    counted,
-    finding_sentences,
-    sentences,
-)
+from pytest_specdec.report.answers.study import time_saved_charts
+from pytest_specdec.report.tables.table import Table, estimate, table
 
 
-def tune_opening(decision: Decision, asked: Asked) -> Opening:
+def tune_answer(decision: Decision, asked: Asked) -> Answer:
     baseline, choice = decision.baseline, decision.choice
     if baseline.status != "ok":
-        return Opening(
+        return Answer(
             job="Tuning",
             headline=f"Your server can't be measured: {brief(baseline.reason)}",
             safety=NOT_COMPARED,
-            step=Step("Mend the cause below, and tune again.", again(asked)),
-            facts=[("Cause", cell_sentence(baseline))],
+            cautions=cause_of(baseline),
+            step=Step("Mend that, and tune again.", again(asked)),
         )
     finalists = (decision.present, decision.challenger)
-    cells = list({c.id: c for c in finalists if c and not c.is_baseline}.values())
-    return Opening(
+    cells = list({c.label: c for c in finalists if c and not c.is_baseline}.values())
+    return Answer(
         job="Tuning",
         headline=sentences(_failure(decision), _headline(decision)),
         safety=NO_DRAFTER if choice.is_baseline else safety_of(choice),
         step=_next_step(decision, asked),
-        chart=time_saved_chart(cells),
+        figures=rows_of(time_saved_charts(cells), "", "time with speculation"),
+        cautions=[*_how_many_ran(decision), *sizes_not_reached(decision.challenger or choice)],
+        charts=time_saved_charts(cells),
         facts=_facts(decision, cells),
         worst_cases=worst_cases(*cells),
         findings=finding_sentences([baseline, *cells, *decision.broken]),
@@ -57,9 +71,12 @@ def _failure(decision: Decision) -> str | None:
 
 
 def _name(cell: CellResult) -> str:
-    if cell.is_baseline:
-        return "no drafter"
-    return "your setting" if cell.entry.as_typed else cell.id
+    return "no drafter" if cell.is_baseline else cell.label
+
+
+def _how_many_ran(decision: Decision) -> list[str]:
+    tried, settings = len(decision.tried), decision.baseline.entry.settings
+    return [f"It tried {tried} of {settings} other settings."] if tried < settings else []
 
 
 def _headline(decision: Decision) -> str:
@@ -81,10 +98,9 @@ def _headline(decision: Decision) -> str:
 def _next_step(decision: Decision, asked: Asked) -> Step:
     choice = decision.choice
     if decision.outcome == "undecided":
-        text = f"For a clearer answer, {remedy('raise --budget or ')}give more prompts."
         if longer := for_longer(asked):
-            return Step(text, longer)
-        return Step(f"{text} Until then, run this.", command_to_paste(choice))
+            return Step("For a clearer answer, measure for longer.", longer)
+        return Step("Until there is a clearer answer, run this.", command_to_paste(choice))
     if decision.outcome == "keep":
         return Step("Go on running this.", command_to_paste(choice))
     diff = choice.config.diff if choice.config else None
@@ -101,6 +117,40 @@ def _facts(decision: Decision, cells: list[CellResult]) -> list[Fact]:
         )
     for cell in (cell for cell in cells if cell.losslessness):
         facts.append(("Output", f"With {_name(cell)} it is {output_words(cell)}"))
-    if other and (sizes := sizes_sentence(other)):
-        facts.append(("Sizes", sizes))
+    if other and other.time_saved is not None:
+        facts.append(("Time", time_sentences(other)))
     return facts
+
+
+def schedule_answer(schedule: Schedule) -> Answer:
+    """Of `tune --users`."""
+    if not (lengths := schedule.k_by_users):
+        return Answer(headline="The budget had no time left to measure several users.")
+    stretches = groupby(lengths, key=lambda users: lengths[users])
+    best = ", ".join(f"{k} up to {counted(list(users)[-1], 'user')}" for k, users in stretches)
+    rows = [
+        [counted(point.users, "user"), less_or_more(point.time_saved, point.time_saved_ci)]
+        for point in schedule.by_users
+    ]
+    reached = f"It was measured to {max(lengths)} users, of {schedule.users}."
+    unconfirmed = " Run as a schedule, that was no clear gain." if schedule.by_users else ""
+    answer = Answer(
+        headline=f"By users, the fastest k was {best}.{unconfirmed}",
+        figures=figures_of(["", "time against a fixed k"], rows) if rows else None,
+        cautions=[reached] if max(lengths) < schedule.users else [],
+        facts=[("Output", f"{schedule.lossless}.")] if schedule.lossless else [],
+    )
+    if not schedule.command:
+        return answer
+    headline = f"With many users, let k follow their number: {best}."
+    return replace(answer, headline=headline, step=Step("Run this.", schedule.command))
+
+
+def standings_table(title: str, standings: Iterable[Standing]) -> Table:
+    columns: list[tuple[str, str, Callable[[Standing], Any]]] = [
+        ("setting", "", lambda own: own.id),
+        ("prompts", "d", lambda own: own.prompts),
+        ("wall speedup", ".2f", lambda own: own.wall_speedup),
+        ("outcome", "", lambda own: own.outcome[:44]),
+    ]
+    return table("", title, standings, columns)

@@ -3,16 +3,24 @@
 from pytest_specdec.analysis.choice.two_commands import TwoCommands
 from pytest_specdec.analysis.speed.thresholds import against
 from pytest_specdec.records import Asked
-from pytest_specdec.report.answers.chart import Bar, Chart
-from pytest_specdec.report.answers.costs import memory_words, time_sentences
-from pytest_specdec.report.answers.failures import failure_headline
-from pytest_specdec.report.answers.opening import Fact, Opening, Safety, Step, brief
+from pytest_specdec.report.answer import Answer, Bar, Chart, Fact, Safety, Step, brief, sentences
+from pytest_specdec.report.answers.cells import (
+    cause_of,
+    failure_headline,
+    finding_sentences,
+    time_words,
+)
+from pytest_specdec.report.answers.commands import RECORDING, again, command_to_paste, for_longer
+from pytest_specdec.report.answers.costs import (
+    SPEED_WORDS,
+    main_figures,
+    memory_words,
+    size_charts,
+    sizes_not_reached,
+    time_sentences,
+)
 from pytest_specdec.report.answers.output import NOT_COMPARED, output_words, safety_of, worst_cases
-from pytest_specdec.report.answers.sizes import SPEED_WORDS, limit_sentences, size_charts
 from pytest_specdec.report.tables.table import MISSING
-from pytest_specdec.report.words.advice import command_to_paste
-from pytest_specdec.report.words.commands import again, for_longer
-from pytest_specdec.report.words.sentences import finding_sentences, sentences, time_words
 
 _LEADS = {
     "pass": "The second command is faster: it",
@@ -22,29 +30,31 @@ _LEADS = {
 _SAME_LENGTH = "Both are timed for replies as long as the first's."
 
 
-def versus_opening(both: TwoCommands, asked: Asked) -> Opening:
+def versus_answer(both: TwoCommands, asked: Asked) -> Answer:
     first, second, figures = both.first, both.second, both.figures
     findings = finding_sentences([first, second])
     if failed := both.failed:
-        return Opening(
+        return Answer(
             job="Comparison",
             headline=f"The {failed.id} command can't be measured: {brief(failed.reason)}",
             safety=NOT_COMPARED,
-            step=Step("Mend the cause below, and compare them again.", again(asked)),
-            facts=[("Cause", str(failed.reason)), *_differences(both)],
+            cautions=cause_of(failed),
+            step=Step("Mend that, and compare them again.", again(asked)),
+            facts=_differences(both),
             findings=findings,
         )
     outcome = against(figures.time_saved_ci, 0)
     failure = failure_headline([first, second], names_cell=bool(first.faults or second.faults))
     speed = f"{_LEADS[outcome]} {time_words(figures)}."
     whole = Bar("all traffic", figures.time_saved, figures.time_saved_ci, SPEED_WORDS[outcome])
-    return Opening(
+    return Answer(
         job="Comparison",
-        headline=sentences(failure, speed, *limit_sentences(second)),
+        headline=sentences(failure, speed),
+        figures=main_figures(second, first, ("first", "second")),
+        cautions=sizes_not_reached(second),
         safety=_safety(both),
         step=_next_step(both, asked),
-        chart=Chart(title="The second's time", bars=[whole]),
-        more_charts=size_charts(second),
+        charts=[Chart(title="The second's time", bars=[whole]), *size_charts(second)],
         facts=[
             *_differences(both),
             ("Time", f"{time_sentences(second)} {_SAME_LENGTH}"),
@@ -87,7 +97,7 @@ def _next_step(both: TwoCommands, asked: Asked) -> Step:
     first, second = both.first, both.second
     outcome = against(both.figures.time_saved_ci, 0)
     if second.faults or first.faults:
-        return Step("Mend the first finding below, and compare them again.", again(asked))
+        return Step("Do as the first finding says, and compare them again.", again(asked))
     if outcome == "fail":
         return Step("For speed, keep the first.", command_to_paste(first))
     if outcome == "pass" and _safety(both).verdict == "safe":
@@ -97,5 +107,4 @@ def _next_step(both: TwoCommands, asked: Asked) -> Step:
         return Step(text, command_to_paste(second))
     if second.config and second.n < second.config.prompt_count:
         return Step("To tell them apart, measure for longer.", for_longer(asked))
-    text = "Every request ran. To tell them apart, give more of your own in place of FILE."
-    return Step(text, again(asked, "--prompts", "FILE"))
+    return Step("Every request ran. To tell them apart, record more of your own.", RECORDING)

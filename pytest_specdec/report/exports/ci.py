@@ -8,18 +8,18 @@ from typing import Any
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
 from pytest_specdec.analysis.summary import GateResult, Summary
-from pytest_specdec.report.answers.gate import gate_headline
-from pytest_specdec.report.tables.formats import as_markdown, markdown_list, markdown_text
-from pytest_specdec.report.tables.study import overview
-from pytest_specdec.report.tables.table import estimate
-from pytest_specdec.report.words.gate import (
+from pytest_specdec.report.answers.cells import cell_sentence, finding_sentences
+from pytest_specdec.report.answers.gate import (
     drift_sentence,
+    gate_cautions,
+    gate_headline,
     gate_lines,
     gate_sentence,
     gate_table,
-    headline,
+    tally,
 )
-from pytest_specdec.report.words.sentences import cell_sentence, finding_sentences
+from pytest_specdec.report.tables.study import overview
+from pytest_specdec.report.tables.table import as_markdown, estimate, markdown_list, markdown_text
 from pytest_specdec.shell import inert
 
 _MARKER = "<!-- pytest-specdec -->"  # lets a workflow find its earlier comment
@@ -45,12 +45,12 @@ def comment(gate: GateResult | None, others: list[CellResult]) -> str:
     lines = [text + own.to_see for own, text in finding_sentences(others).items()]
     tables = []
     if gate:
-        lines = [*gate_lines(gate), *lines]
+        lines = [*gate_lines(gate), *gate_cautions(gate), *lines]
         tables.append(gate_table(gate).without("old tok/s", "new tok/s", "launches"))
     if others:
         lines += [cell_sentence(cell) for cell in others if not cell.is_baseline]
         tables.append(overview("", others))
-    title = headline(gate) if gate else others[0].entry.suite
+    title = tally(gate) if gate else others[0].entry.suite
     lines = [gate_headline(gate), *lines] if gate else lines
     parts = [
         f"{_MARKER}\n### Speculative decoding: {markdown_text(title)}",

@@ -8,7 +8,7 @@ from pytest_specdec.analysis.choice.two_commands import TwoCommands
 from pytest_specdec.analysis.session.saving import Saving
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.analysis.summary import GateResult, Summary
-from pytest_specdec.report.words.warnings import notes_for, warnings_for
+from pytest_specdec.report.answers.warnings import notes_for, warnings_for
 from pytest_specdec.store import FORMAT
 from pytest_specdec.store.folder import plain
 
@@ -107,7 +107,10 @@ def gate_document(gate: GateResult) -> dict[str, Any]:
             name: {"old": old, "new": new} for name, (old, new) in gate.changed_defaults.items()
         },
         "drift": [plain(drift) for drift in gate.drift],
-        "cells": [{key: value for key, value in cell.items() if key != "open"} for cell in cells],
+        "cells": [
+            {key: value for key, value in cell.items() if key not in ("open", "name")}
+            for cell in cells
+        ],
     }
 
 

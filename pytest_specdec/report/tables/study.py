@@ -6,15 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.campaigns import showing
-from pytest_specdec.report.tables.table import Estimate, Table, table
+from pytest_specdec.report.tables.table import Estimate, Named, Table, table
 
 STUDY = tuple(showing("overview"))
 ALL = "all"
 Columns = list[tuple[str, str, Callable[[CellResult], Any]]]
-CELL: Columns = [("cell", "", lambda c: c.id)]
+CELL: Columns = [("cell", "", lambda c: named(c))]
 BREAK_EVEN_NOTE = (
     "α_be is the acceptance at which a drafter breaks even; above 1 it can't. "
     "* is outside the observed alphas."
@@ -39,6 +40,10 @@ def dagger(cell: CellResult) -> str:
     return "†" if cell.predicted else ""
 
 
+def named(cell: CellResult | GateCell, mark: str = "") -> Named:
+    return Named(cell.id + mark, cell.label + mark)
+
+
 def speedup_of(figures: Figures) -> Estimate:
     mark = dagger(figures) if isinstance(figures, CellResult) else ""
     return Estimate(figures.speedup, figures.speedup_ci, mark)
@@ -55,6 +60,16 @@ def cost_of(figures: Figures) -> Estimate:
 
 def predicted_note(cells: list[CellResult]) -> str:
     return " † is predicted by replay from a larger k." if any(map(dagger, cells)) else ""
+
+
+def _wall_speedup(cell: CellResult) -> float | None:
+    """The one that the answer and its chart have."""
+    return cell.advised.wall_speedup if cell.advised.n else cell.wall_speedup
+
+
+def _means_note(cells: list[CellResult]) -> str:
+    text = " Wall speedup is the answer's figure. The rest are means over the requests that ran."
+    return text if any(cell.session or cell.loops for cell in cells) else ""
 
 
 def _by_domain(
@@ -85,12 +100,12 @@ def overview(campaign: str, cells: list[CellResult]) -> Table:
         ("n", "d", lambda c: c.n),
         ("tok/s", ".1f", lambda c: c.tok_per_s),
         ("speedup", ".2f", speedup_of),
-        ("wall", ".2f", lambda c: c.wall_speedup),
+        ("wall", ".2f", _wall_speedup),
         ("α", ".3f", lambda c: c.alpha),
         ("tok/round", ".2f", lambda c: c.tokens_per_round),
         ("output", "", lambda c: c.lossless if c.status == "ok" else status_word(c)),
     ]
-    note = predicted_note(cells).strip()
+    note = (_means_note(cells) + predicted_note(cells)).strip()
     return table(f"overview_{campaign}", f"Speedup ({campaign})", cells, columns, note)
 
 
@@ -107,11 +122,11 @@ def break_even_overview(campaign: str, cells: list[CellResult]) -> Table:
 
 def tried_table(summary: Summary) -> Table:
     """Each setting that tune tried, the fastest first."""
-    tried = sorted(summary.of("search", ok=False), key=lambda cell: -(cell.wall_speedup or 0))
+    tried = sorted(summary.of("search", ok=False), key=lambda cell: -(_wall_speedup(cell) or 0))
     columns: Columns = [
-        ("setting", "", lambda c: c.id),
+        ("setting", "", named),
         ("requests", "d", lambda c: c.n),
-        ("wall speedup", ".2f", lambda c: c.wall_speedup),
+        ("wall speedup", ".2f", _wall_speedup),
         ("acceptance", ".2f", lambda c: c.alpha_pooled),
         ("output", "", lambda c: c.lossless if c.status == "ok" else status_word(c)),
     ]
@@ -175,12 +190,13 @@ def _speedup(cells: list[CellResult]) -> Table:
         ("tok/s", ".1f", lambda c: c.tok_per_s),
         ("speedup", ".2f", speedup_of),
         *_by_domain(cells, "speedup", ".2f", speedup_of),
-        ("wall speedup", ".2f", lambda c: c.wall_speedup),
+        ("wall speedup", ".2f", _wall_speedup),
         ("α", ".3f", lambda c: c.alpha),
         ("τ", ".1f", lambda c: c.tau),
         ("TTFT ms", ".0f", lambda c: c.ttft_ms),
     ]
-    note = "Intervals are 95%. Wall speedup includes the prefill." + predicted_note(cells)
+    note = "Intervals are 95%. Wall speedup includes the prefill."
+    note += _means_note(cells) + predicted_note(cells)
     return table("speedup", "Speedup by domain", cells, columns, note)
 
 
@@ -244,7 +260,7 @@ def _break_even(cells: list[CellResult]) -> Table:
         "Break-even",
         rows,
         [
-            ("cell", "", lambda r: r[0].id + dagger(r[0])),
+            ("cell", "", lambda r: named(r[0], dagger(r[0]))),
             ("campaign", "", lambda r: r[0].entry.campaign),
             ("domain", "", lambda r: r[1]),
             ("k", "d", lambda r: r[0].k_effective),
@@ -274,7 +290,7 @@ def _positions(cells: list[CellResult]) -> Table:
         "Acceptance by draft position",
         rows,
         [
-            ("cell", "", lambda r: r[0].id),
+            ("cell", "", lambda r: named(r[0])),
             ("campaign", "", lambda r: r[0].entry.campaign),
             ("domain", "", lambda r: r[1]),
             ("position", "d", lambda r: r[2]),

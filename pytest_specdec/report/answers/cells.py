@@ -1,4 +1,4 @@
-"""Verdicts in plain words. None claims more than its interval."""
+"""What is said of one cell. No sentence claims more than its interval."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.cell.versus import Versus
 from pytest_specdec.analysis.change.gate_rule import GateCell
+from pytest_specdec.analysis.outcomes import Outcome, ranked
 from pytest_specdec.analysis.output.lossless import Case
 from pytest_specdec.analysis.session.saving import Part, Saving
 from pytest_specdec.analysis.speed.figures import Figures
@@ -13,42 +14,33 @@ from pytest_specdec.analysis.speed.thresholds import pays
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.records import Finding
 from pytest_specdec.records.kinds import is_ngram
+from pytest_specdec.report.answer import brief, counted, share_words
 from pytest_specdec.store import Store
 
 MISMATCH_BELOW = 0.05  # acceptance
 WORST_CASE, WORST_CASE_SCRIPT = "worst-case.json", "worst-case.sh"
 
 
-def sentences(*parts: str | None) -> str:
-    return " ".join(filter(None, parts))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
-
-
-def time_words(figures: Figures | Versus | Saving | Part) -> str:
+def time_words(figures: Figures | Versus | Saving | Part, time: str = "the time") -> str:
     saved, interval = figures.time_saved or 0, figures.time_saved_ci
     if interval is None:
-        return (
-            f"takes {abs(saved):.0%} {'less' if saved > 0 else 'more'} time, with no interval yet"
-        )
+        return f"seems to take {share_words(saved)} time, but too little ran to tell"
     low, high = interval
     if low >= 0:
-        return f"saves {saved:.0%} of the time [{low:.0%}, {high:.0%}]"
+        return f"saves {saved:.0%} of {time} [{low:.0%}, {high:.0%}]"
     if high < 0:
         return f"takes {-saved:.0%} more time [{-high:.0%}, {-low:.0%}]"
-    return f"takes between {high:.0%} less and {-low:.0%} more time"
+    return f"takes {share_words(saved)} time [{share_words(high)}, {share_words(low)}]"
 
 
 def pays_sentence(cell: CellResult) -> str:
     if cell.time_saved is None:
-        return f"{cell.id} {lone_words(cell)}."
+        return f"{cell.label} {lone_words(cell)}."
     if not cell.advised.n:
-        return f"{cell.id} can't be judged: every reply fell into a loop."
+        return f"{cell.label} can't be judged: every reply fell into a loop."
     verb = {"pass": "pays", "fail": "doesn't pay here", "inconclusive": "shows no clear gain"}
     who = "by prediction it" if cell.predicted else "it"
-    return f"{cell.id} {verb[cell.pays]}: {who} {time_words(cell.advised)}. {why_sentence(cell)}"
+    return f"{cell.label} {verb[cell.pays]}: {who} {time_words(cell.advised)}. {why_sentence(cell)}"
 
 
 def pays_word(figures: Figures) -> str:
@@ -131,7 +123,7 @@ def break_even_words(figures: Figures) -> str:
 def cell_sentence(cell: CellResult) -> str:
     if cell.status != "ok":
         verbs = {"absent": "is absent:", "failed": "is" if cell.is_incomplete else "failed:"}
-        text = f"{cell.id} {verbs[cell.status]} {str(cell.reason).rstrip('.')}"
+        text = f"{cell.label} {verbs[cell.status]} {str(cell.reason).rstrip('.')}"
         return text if "\n" in text else f"{text}."
     if cell.entry.campaign == VERSUS:
         return f"The second command {time_words(cell.advised)}. Its output is {cell.lossless}."
@@ -153,7 +145,7 @@ def versus_sentence(cell: CellResult) -> str:
     assert cell.versus
     verdict = cell.versus.output
     output = "differs beyond rounding" if verdict == "lossy" else f"is {verdict}"
-    return f"{cell.id} {time_words(cell.versus)} against {cell.versus.of}. Its output {output}."
+    return f"{cell.label} {time_words(cell.versus)} against {cell.versus.of}. Its output {output}."
 
 
 def finding_sentences(
@@ -163,9 +155,11 @@ def finding_sentences(
     cells_with: dict[Finding, dict[str, None]] = {}
     for cell in cells:
         for finding in (own for own in cell.findings if own.kind != without):
-            cells_with.setdefault(finding, {})[cell.id] = None
+            cells_with.setdefault(finding, {})[cell.label] = None
     ordered = sorted(cells_with, key=lambda finding: not finding.fails)
-    return {own: f"{', '.join(cells_with[own])}, {own.sentence}" for own in ordered}
+    if len(cells) <= 2 and all(cell.name for cell in cells):  # the user's one server
+        return {own: own.message for own in ordered}
+    return {own: f"{', '.join(cells_with[own])}: {own.message}" for own in ordered}
 
 
 def case_sentence(case: Case) -> str:
@@ -188,3 +182,41 @@ def case_sentence(case: Case) -> str:
 def repeat_commands(cell: CellResult) -> str:
     """Starts the cell's server and sends the request with the worst divergence."""
     return f"sh {Store.path_beside(str(cell.entry.run), WORST_CASE_SCRIPT)}"
+
+
+def failure_headline(cells: Sequence[CellResult], names_cell: bool = False) -> str | None:
+    """Of the worst cell. None if none is worse than an answer."""
+    outcome, cell = ranked(cells)[0]
+    text = _headline(outcome, cell)
+    if text and names_cell:
+        return f"{cell.label}: {text}"
+    if outcome is Outcome.BROKEN and cell.is_baseline:
+        return f"{text} That was without speculation."
+    return text
+
+
+def fault_headline(fault: Finding) -> str:
+    return fault.headline or f"Your speculation has a fault. {brief(fault.message)}"
+
+
+def _headline(outcome: Outcome, cell: CellResult) -> str | None:
+    match outcome:
+        case Outcome.BROKEN if cell.broke_down:
+            return fault_headline(next(own for own in cell.faults if own.kind == "errors"))
+        case Outcome.BROKEN:
+            return f"Your speculation doesn't run: {brief(cell.reason)}"
+        case Outcome.LOSSY:
+            return "Speculation changes your output."
+        case Outcome.FAULT | Outcome.INCOMPLETE:
+            return fault_headline(cell.faults[0])
+        case Outcome.NOT_MEASURED:
+            return f"Your server can't be measured: {brief(cell.reason)}"
+        case Outcome.DIFFERS:
+            return "Their output differs."
+    return None
+
+
+def cause_of(cell: CellResult) -> list[str]:
+    """Why it has no figures, unless a headline has all of that."""
+    reason = str(cell.reason)
+    return [] if brief(reason).rstrip(".") == reason.rstrip(".") else [f"The cause: {reason}"]

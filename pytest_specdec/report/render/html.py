@@ -1,14 +1,21 @@
-"""What each word of a report means."""
+"""report.html: one file, with nothing to fetch."""
 
-import re
+import base64
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+from pytest_specdec.report.answers.cells import repeat_commands, round_cost
+from pytest_specdec.report.page import Page
+from pytest_specdec.report.tables.table import CODE
+from pytest_specdec.shell import printable
 
 TERMS = {
     "target": "The model whose replies you want.",
     "drafter": "What guesses the next tokens: a small model, a head, or a text lookup (n-gram).",
     "baseline": "What the rest is compared with: the same server without speculation, or the first of two commands.",
     "cell": "One model with one drafter and its settings.",
-    "solo": "The model with no speculation.",
-    "own": "Your command, as you typed it.",
     "k": "The most tokens that are drafted at a time.",
     "p-min": "How sure a drafter must be to go on drafting.",
     "round": "One draft, and the pass in which the model checks it. A plain token is a pass without a draft.",
@@ -25,7 +32,6 @@ TERMS = {
     "launch": "One fresh start of the servers.",
     "tolerance": "The loss that a gate lets pass.",
     "fault of state": "One that shows only after, or beside, other requests.",
-    "probe": "A few requests of the seeded sequence, which might bring such a fault out.",
     "domain": "The kind of work that a prompt stands for.",
     "predicted": "Marked †. Worked out from another run's tokens, and checked on a few real requests.",
     "α, τ": "The study's figures for acceptance: the mean over replies of the share accepted, and of the number.",
@@ -33,30 +39,23 @@ TERMS = {
     "speedup": "The ratio of mean tok/s. Wall speedup is the ratio of the whole time, prefill included.",
     "TTFT": "The time to the first token.",
 }
-# How a term shows in a text, where that is not as the word itself.
-_FORMS = {
-    "solo": r"-solo\b",
-    "own": r"-own\b",
-    "k": r"\bk\d*\b",
-    "round": r"\bround\b|\brounds got\b",
-    "break-even": r"\bbreaks?[ -]even",
-    "interval": r"\[[-+]?\d|\binterval",
-    "launch": r"\blaunch",
-    "predicted": "†|by prediction",
-}
 
 
-class Explainer:
-    """Gives each term's meaning once, for the first text of a page that has it."""
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.filters["visible"] = lambda text: printable(text).replace("\n", "↵")
+    environment.filters["printable"] = lambda text: printable(text.replace("\t", "    "))
+    environment.filters["text_and_code"] = CODE.split
+    return environment.get_template("report.html.j2")
 
-    def __init__(self) -> None:
-        self._waiting = dict(TERMS)
 
-    def new_in(self, *texts: str) -> dict[str, str]:
-        text = " ".join(texts)
-        found = [term for term in self._waiting if re.search(_form(term), text, re.IGNORECASE)]
-        return {term: self._waiting.pop(term) for term in found}
-
-
-def _form(term: str) -> str:
-    return _FORMS.get(term, rf"\b{re.escape(term)}s?\b")
+def as_html(page: Page) -> str:
+    return _template().render(page=page, repeat=repeat_commands, cost=round_cost, terms=TERMS)

@@ -3,18 +3,29 @@
 import math
 from collections.abc import Sequence
 
+from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.records import Asked
 from pytest_specdec.shell import command_line
 
-_SOURCES = ("--preset", "--llama-swap", "--url")
-_OF_THE_SERVER = (*_SOURCES, "--model", "--baseline-url", "--api-key", "--server")
+_SOURCES = ("--running", "--preset", "--llama-swap", "--url")
+_OF_THE_SERVER = (
+    *_SOURCES,
+    "--model",
+    "--baseline-url",
+    "--baseline-command",
+    "--api-key",
+    "--server",
+)
 _OF_THE_TRAFFIC = ("--prompts", "--max-tokens")
+RECORDING = "specdec record --upstream http://127.0.0.1:8080"
 _USUAL_BUDGET_S = 180
 _LONGER = 3  # times the budget
 
 
 def _line(verb: str, options: list[list[str]], commands: Sequence[str]) -> str:
-    words = ["specdec", verb, *(word for option in options for word in option)]
+    # A key is hidden, and the server's variable serves as well.
+    kept = (option for option in options if option[:1] != ["--api-key"])
+    words = ["specdec", verb, *(word for option in kept for word in option)]
     return " -- ".join([command_line(words), *commands])
 
 
@@ -33,7 +44,7 @@ def for_longer(asked: Asked, verb: str | None = None) -> str | None:
 
 def on_the_same_server(verb: str, asked: Asked, command: str | None, *added: str) -> str | None:
     """Another subcommand. The server's `command` is for a run that didn't name its own."""
-    if asked.value("--url") and verb == "tune":
+    if (asked.value("--url") or asked.value("--baseline-command")) and verb == "tune":
         return None
     commands = [*map(command_line, asked.commands)]
     if not (commands or any(map(asked.value, _SOURCES))):
@@ -60,3 +71,13 @@ def saving_a_baseline(asked: Asked) -> str:
 
 def in_the_folder(asked: Asked, command: str) -> str:
     return f"(cd {command_line([asked.folder])} && {command})" if asked.folder else command
+
+
+def command_to_paste(cell: CellResult) -> str | None:
+    return (cell.config.to_paste or None) if cell.config else None
+
+
+def diff_of_file(cell: CellResult) -> str | None:
+    """The change that gives this cell, where the user keeps their command in a file."""
+    diff = cell.config.diff if cell.config else None
+    return diff if diff and diff.startswith("---") else None

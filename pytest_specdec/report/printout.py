@@ -1,35 +1,35 @@
 """The report that ends a run: the answer in 80 columns, and the detail on request."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.campaigns import CAMPAIGNS
-from pytest_specdec.report.answers.openings import openings
-from pytest_specdec.report.pages.screen import labelled, opening_text, wrapped
-from pytest_specdec.report.tables.formats import SCREEN, WIDTH, as_terminal
+from pytest_specdec.report.answer import Answer
+from pytest_specdec.report.answers.cells import case_sentence, cell_sentence
+from pytest_specdec.report.answers.gate import gate_table
+from pytest_specdec.report.answers.ranking import answers
+from pytest_specdec.report.answers.warnings import notes_for
+from pytest_specdec.report.render.terminal import as_text, shown, wrapped
 from pytest_specdec.report.tables.study import break_even_overview, overview
-from pytest_specdec.report.tables.table import Table
+from pytest_specdec.report.tables.table import SCREEN
 from pytest_specdec.report.tables.workloads import workload_tables
-from pytest_specdec.report.words.gate import gate_table
-from pytest_specdec.report.words.sentences import case_sentence, cell_sentence
-from pytest_specdec.report.words.warnings import notes_for, warnings_for
 from pytest_specdec.shell import inert, short_path
 
-_GATE_COLUMNS = {"cell", "verdict", "change", "could see", "tokens per round", "new acceptance"}
+_GATE_COLUMNS = {"cell", "verdict", "change", "prefill speed", "tokens per round", "new acceptance"}
 _ALWAYS_SHOWN = ("positions", "workloads")  # the other sections need -v
 
 
-def shown(own: Table, width: int = WIDTH) -> str:
-    return "\n".join(filter(None, [own.title, as_terminal(own, width), wrapped(own.note)]))
-
-
 def terminal_report(
-    summary: Summary, cells: list[CellResult], folder: Path, detail: bool = False
+    summary: Summary,
+    cells: list[CellResult],
+    folder: Path,
+    detail: bool = False,
+    more: Sequence[Answer] = (),
 ) -> str:
-    """`cells` are those of the summary that this run selected."""
+    """`cells` are those of the summary that this run selected. `more` follow their answers."""
     chosen = replace(summary, cells=cells)
     blocks = [
         block
@@ -39,23 +39,18 @@ def terminal_report(
         if detail or section in _ALWAYS_SHOWN
         for block in _section(section, chosen, campaign.name)
     ]
-    remarks = [labelled("Warning", text) for text in warnings_for(cells)]
-    remarks += [labelled("Note", text) for text in notes_for(cells, detail)]
+    remarks = [wrapped(text, "Note: ") for text in notes_for(cells, detail)]
     cost = f"{summary.generated_tokens:,} tokens generated"
     if summary.tokens_saved:
         cost += f", about {summary.tokens_saved:,} saved by stopping early"
     if detail or summary.tokens_saved:
-        remarks.append(labelled("Cost", f"{cost}."))
+        remarks.append(wrapped(f"{cost}.", "Cost: "))
     place = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    remarks.append(report_line(place))
-    return "\n\n".join(
-        filter(None, [*map(opening_text, openings(chosen)), *blocks, "\n".join(remarks)])
+    remarks.append(
+        inert(f"Report: {short_path(str(place / 'report.html'))}, and share.md to paste")
     )
-
-
-def report_line(folder: Path) -> str:
-    page = short_path(str(folder / "report.html"))
-    return inert(f"{'Report':12}{page} (and share.md, to paste)")
+    said = "\n\n".join(as_text(answer, detail) for answer in [*answers(chosen), *more])
+    return "\n".join(["\n\n".join(filter(None, [*blocks, said])), *remarks])
 
 
 def _section(name: str, summary: Summary, campaign: str) -> Iterator[str]:
@@ -77,7 +72,7 @@ def _section(name: str, summary: Summary, campaign: str) -> Iterator[str]:
 
 def _positions(cell: CellResult) -> str:
     shares = " ".join(f"{share:.2f}" for share in cell.acceptance_by_position or ())
-    return wrapped(shares or "-", f"{cell.id}: ")
+    return wrapped(shares or "-", f"{cell.label}: ")
 
 
 def _workloads(summary: Summary, cells: list[CellResult]) -> Iterator[str]:

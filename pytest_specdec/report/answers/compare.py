@@ -1,12 +1,10 @@
 """Two results folders side by side, in words and tables."""
 
 from pytest_specdec.analysis.change.comparison import Row, TwoFolders
-from pytest_specdec.report.answers.chart import MOST_BARS, Bar, Chart
-from pytest_specdec.report.answers.opening import Opening
-from pytest_specdec.report.pages.html import as_html
-from pytest_specdec.report.pages.page import Page
-from pytest_specdec.report.pages.screen import opening_text
-from pytest_specdec.report.pages.terminal import shown
+from pytest_specdec.report.answer import MOST_BARS, Answer, Bar, Chart
+from pytest_specdec.report.page import Page
+from pytest_specdec.report.render.html import as_html
+from pytest_specdec.report.render.terminal import as_text, shown
 from pytest_specdec.report.tables.table import Estimate, Table, table
 from pytest_specdec.store import Store
 
@@ -15,14 +13,16 @@ _UNIDENTIFIED = " What lies behind a script, a container, a URL or -hf may diffe
 
 
 def comparison_text(comparison: TwoFolders, detail: bool) -> str:
-    opening = _opening(comparison)
+    answer = _answer(comparison)
     rows = _table(comparison).without("campaign")
     left_out = dict.fromkeys(
         f"{row.figure} ({row.why_not})" for row in comparison.rows if row.why_not
     )
     if left_out:
-        opening.facts.append(("No interval", f"{', '.join(left_out)}. -v shows these figures."))
-    return "\n\n".join([opening_text(opening), *([shown(rows)] if detail and rows.rows else [])])
+        answer.facts.append(("No interval", f"{', '.join(left_out)}. -v shows these figures."))
+    return "\n\n".join(
+        [as_text(answer, in_full=True), *([shown(rows)] if detail and rows.rows else [])]
+    )
 
 
 def _headline(comparison: TwoFolders) -> str:
@@ -60,12 +60,17 @@ def _table(comparison: TwoFolders) -> Table:
 
 def write_comparison(comparison: TwoFolders, store: Store) -> None:
     store.save("compare.json", comparison)
-    opening = _opening(comparison)
-    page = Page(title="Two runs side by side", openings=[opening], tables=[_table(comparison)])
+    answer = _answer(comparison)
+    page = Page(
+        title="Two runs side by side",
+        answers=[answer],
+        files=["compare.json"],
+        tables=[_table(comparison)],
+    )
     store.files.write("compare.html", as_html(page).encode())
 
 
-def _opening(comparison: TwoFolders) -> Opening:
+def _answer(comparison: TwoFolders) -> Answer:
     changed = [row for row in comparison.rows if row.change is not None][:MOST_BARS]
     bars = [Bar(f"{r.cell}, {r.figure}", r.change, r.change_ci, _verdict(r)) for r in changed]
     chart = Chart(
@@ -76,4 +81,4 @@ def _opening(comparison: TwoFolders) -> Opening:
     )
     facts = [("Differs", f"{what}: {a} -> {b}") for what, (a, b) in comparison.differences.items()]
     facts += [("Note", note) for note in comparison.notes]
-    return Opening(headline=_headline(comparison), chart=chart if bars else None, facts=facts)
+    return Answer(headline=_headline(comparison), charts=[chart] if bars else [], facts=facts)

@@ -68,7 +68,7 @@ def plots(summary: Summary) -> list[Plot]:
             *_panels(
                 "acceptance_by_position",
                 "Acceptance by draft position and domain, with 95% bands.",
-                {cell.id: cell for cell in curves},
+                {cell.label: cell for cell in curves},
                 lambda axes, cell: _curves(axes, cell.by_domain, domains_of(curves)),
                 ("draft position", "share of rounds accepted"),
                 fixed_margins=True,

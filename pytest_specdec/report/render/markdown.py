@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from pytest_specdec.report.answers.opening import Opening
-from pytest_specdec.report.pages.page import Page
-from pytest_specdec.report.tables.formats import (
+from pytest_specdec.report.answer import Answer
+from pytest_specdec.report.answers.cells import case_sentence, repeat_commands
+from pytest_specdec.report.page import Page
+from pytest_specdec.report.tables.table import (
     as_markdown,
     markdown_code,
     markdown_list,
     markdown_prose,
     markdown_text,
 )
-from pytest_specdec.report.words.sentences import case_sentence, repeat_commands
 
 _LONGEST_TABLE = 150  # rows
 
@@ -20,35 +20,36 @@ def as_report(page: Page) -> str:
     return "\n\n".join(block.strip() for block in _blocks(page) if block) + "\n"
 
 
-def _opening(opening: Opening) -> Iterator[str]:
-    yield f"**{markdown_prose(opening.headline)}**"
-    if opening.safety:
-        yield markdown_text(opening.safety.text)
-    if step := opening.step:
+def _answer(answer: Answer) -> Iterator[str]:
+    yield f"**{markdown_prose(answer.headline)}**"
+    yield as_markdown(answer.figures) if answer.figures else ""
+    yield markdown_text(answer.safety.text) if answer.safety else ""
+    for finding, text in answer.findings.items():
+        yield f"> **Finding:** {markdown_prose(text + finding.to_see)}"
+    yield from (f"> **Note:** {markdown_prose(text)}" for text in answer.cautions)
+    if step := answer.step:
         yield f"Next: {markdown_prose(step.text)}"
         yield from map(markdown_code, filter(None, [step.command, step.diff]))
-    for chart in opening.charts:
+    for chart in answer.charts[answer.draws_its_figures :]:
         yield f"{chart.title}:"
         yield markdown_list(f"{b.label}: {chart.figures(b) or '-'}, {b.word}" for b in chart.bars)
-    for label, text in opening.all_facts:
+    for label, text in answer.all_facts:
         yield markdown_prose(f"{label}: {text}" if label else text)
-    for finding, text in opening.findings.items():
-        yield f"> **Finding:** {markdown_prose(text + finding.to_see)}"
 
 
 def _blocks(page: Page) -> Iterator[str]:
     yield f"# {markdown_text(page.title)}"
-    for opening in page.openings:
-        yield from _opening(opening)
     for answer in page.answers:
-        yield f"## Best drafter for {markdown_text(answer.target)}"
+        yield from _answer(answer)
+    for target in page.picks:
+        yield f"## Best drafter for {markdown_text(target.target)}"
         yield markdown_list(
-            f"{p.domain}: {p.cell.id if p.cell else 'no drafter'} ({p.text})" for p in answer.picks
+            f"{p.domain}: {p.cell.label if p.cell else 'no drafter'} ({p.text})"
+            for p in target.picks
         )
         yield markdown_code(
-            "\n".join(f"# {name}\n{line}" for name, line in answer.commands.items())
+            "\n".join(f"# {name}\n{line}" for name, line in target.commands.items())
         )
-    yield from (f"> **Warning:** {markdown_prose(text)}" for text in page.warnings)
     yield from (f"> {markdown_prose(text)}" for text in page.notes)
     if page.verdicts:
         yield from ("## Verdicts", markdown_list(page.verdicts))
@@ -68,9 +69,10 @@ def _blocks(page: Page) -> Iterator[str]:
         assert cell.losslessness
         worst = case_sentence(cell.losslessness.cases[0])
         yield markdown_text(
-            f"{cell.id} is {cell.lossless}. Worst case: {worst}. To repeat it, from this folder:"
+            f"{cell.label} is {cell.lossless}. Worst case: {worst}. To repeat it, from this folder:"
         )
         yield markdown_code(repeat_commands(cell))
     for facts in (page.exclusions, page.provenance):
         if facts and facts.rows:
             yield from (f"## {facts.title}", as_markdown(facts))
+    yield "Files: " + ", ".join(f"[{name}]({name})" for name in page.files if name != "report.md")

@@ -10,13 +10,10 @@ from pytest_specdec.remedies import remedy
 def warnings_for(cells: list[CellResult]) -> list[str]:
     ran = [cell for cell in cells if cell.status == "ok"]
     found = [text for cell in ran for text in _about_the_build(cell)]
-    if busy := _first_ids([cell for cell in ran if cell.telemetry.busy]):
-        found.append(
-            f"The device was busy with other work during {busy}. Close other programs, and "
-            "run it again."
-        )
-    if throttled := _first_ids([cell for cell in ran if cell.telemetry.throttled]):
-        found.append(f"The GPU was throttling during {throttled}. Check its cooling and power.")
+    if busy := _during([cell for cell in ran if cell.telemetry.busy]):
+        found.append(f"The device was busy with other work{busy}.")
+    if throttled := _during([cell for cell in ran if cell.telemetry.throttled]):
+        found.append(f"The GPU was throttling{throttled}, so check its cooling and power.")
     configs = [cell.config for cell in ran if cell.config]
     if len({(config.build_id, repr(config.hardware)) for config in configs}) > 1:
         found.append(
@@ -38,10 +35,11 @@ def notes_for(cells: list[CellResult], detail: bool = True) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _first_ids(cells: list[CellResult]) -> str:
-    names = list(dict.fromkeys(cell.id for cell in cells))
-    first = ", ".join(names[:3])
-    return f"{first} and {len(names) - 3} more" if len(names) > 3 else first
+def _during(cells: list[CellResult]) -> str:
+    """Empty for none."""
+    names = list(dict.fromkeys(cell.id for cell in cells if not cell.name))
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f" during {', '.join(names[:3]) or 'the run'}{more}" if cells else ""
 
 
 def _about_the_build(cell: CellResult) -> Iterator[str]:
@@ -49,7 +47,9 @@ def _about_the_build(cell: CellResult) -> Iterator[str]:
         machine = cell.config.hardware
         if machine.idle_gpus:
             yield unused_gpu(machine.idle_gpus)
-        if not machine.gpus and (text := unused_vectors(cell.system_info, machine.cpu_features)):
+        if not machine.gpus and (
+            text := unused_vectors(cell.launch.system_info, machine.cpu_features)
+        ):
             yield text
 
 

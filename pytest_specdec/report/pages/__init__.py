@@ -1,1 +1,0 @@
-"""The terminal, HTML and Markdown, and their pictures."""

@@ -1,0 +1,1 @@
+"""An answer for the terminal, Markdown and HTML."""
