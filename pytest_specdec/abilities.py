@@ -3,10 +3,12 @@
 An engine has one by having its methods. Without it, the answer says what couldn't be known.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar, cast, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast, runtime_checkable
 
 import psutil
 
@@ -14,9 +16,12 @@ from pytest_specdec.cache import Download
 from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.records import Finding, Launch, Reply, RunConfig
-from pytest_specdec.records.logs import Crash, LoggedRequest, Silence
-from pytest_specdec.suite import Cell
-from pytest_specdec.suite.cells import Source
+from pytest_specdec.records.replies import Crash, LoggedRequest, Silence
+
+if TYPE_CHECKING:
+    from pytest_specdec.suite import Cell
+    from pytest_specdec.suite.cells import Source
+
 
 TopLogprobs = dict[int, float]
 AnyReply = TypeVar("AnyReply", bound=Reply)
@@ -236,6 +241,8 @@ class ReadsSetups(Protocol):
     def model_in_file(self, key: str, path: Path, name: str | None) -> str:
         """The model of that name, or the only one. `key` is the target's that names the file."""
 
+    def starts_a_router(self, command: Sequence[str]) -> bool: ...
+
 
 @runtime_checkable
 class ReadsLogs(Protocol):
@@ -260,6 +267,9 @@ class Repeats(Protocol):
         """A shell script that sends the last request to a fresh server, and then all of them."""
 
     def greedy_request(self, ids: list[int], max_tokens: int) -> dict[str, Any]: ...
+
+    def what_to_compare(self, cause: str) -> str:
+        """In the replies to that request, for a gate's cause."""
 
     def how_to_repeat(self, config: RunConfig, body: str, portable: bool = False) -> str:
         """A shell script that starts the run's server and posts `body`, which may be @file."""

@@ -8,15 +8,14 @@ from pathlib import Path
 import pandas as pd
 
 from pytest_specdec.errors import SpecdecError, SuiteError, disk_trouble_explained
-from pytest_specdec.jobs.job import open_job
-from pytest_specdec.jobs.options import Options
+from pytest_specdec.jobs.job import Options, open_job
 from pytest_specdec.jobs.publish import conclude_run, read_summary
-from pytest_specdec.jobs.session import Session
+from pytest_specdec.jobs.session import measure_all
 from pytest_specdec.report.exports import frames
 from pytest_specdec.store import LocalFiles, Store
 from pytest_specdec.suite import cells_of
-from pytest_specdec.suite.campaigns import matching
-from pytest_specdec.suite.loading import suite_or_default
+from pytest_specdec.suite.files import suite_or_default
+from pytest_specdec.suite.grid import matching
 from pytest_specdec.suite.schema import seconds
 
 __all__ = ["Results", "SpecdecError", "load", "run"]
@@ -89,10 +88,7 @@ def run(
     )
     every = [cell for campaign in _several(campaigns) for cell in cells_of(settings, campaign)]
     with disk_trouble_explained(), open_job(settings, options) as job:
-        session = Session(job, matching(every, _several(cells)))
-        session.prepare()
-        for cell in session.cells:
-            session.result(cell)
+        measure_all(matching(every, _several(cells)), job, announce=True)
         conclude_run(settings, options)
     return load(options.folder_for(settings))
 

@@ -1,4 +1,4 @@
-"""The download cache: entries appear whole or not at all, whoever else is running."""
+"""Downloads and their caches: ours, and Hugging Face's. An entry appears whole or not at all."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from pytest_specdec.errors import SpecdecError
+from pytest_specdec.errors import ModelError, SpecdecError
 
 _SLOW_TO_HASH_BYTES = 2e9
 
@@ -101,3 +101,46 @@ def file_sha256(path: Path) -> str:
             note.write_text(hashlib.file_digest(file, "sha256").hexdigest(), "utf-8")
 
     return cached(cache_dir() / "hashes" / digest(identity), write_hash).read_text("utf-8")
+
+
+class NoSuchFileError(ModelError):
+    """The repository exists, and has no such file."""
+
+
+def cached_hub_file(repo: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(repo, name)
+    except ValueError:  # a malformed name, which the download reports
+        return None
+    return Path(found) if isinstance(found, str) else None
+
+
+def hub_file(repo: str, name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return cached_hub_file(repo, name) or Path(hf_hub_download(repo, name))
+    except Exception as error:  # the hub client has no base class for its errors
+        cause = str(error).strip().partition("\n")[0]
+        kind = NoSuchFileError if isinstance(error, errors.RemoteEntryNotFoundError) else ModelError
+        raise kind(
+            f"Can't download {name} from {repo}: {cause} Check the name, the network and the "
+            "free disk space. A gated model needs HF_TOKEN."
+        ) from error
+
+
+def hub_file_size(repo: str, name: str) -> int | None:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        return get_hf_file_metadata(hf_hub_url(repo, name)).size
+    except Exception:  # only an estimate is lost; the download reports the cause
+        return None
+
+
+def hub_folder() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE)

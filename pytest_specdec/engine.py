@@ -4,19 +4,23 @@ An engine recognises a command, says how to start it with and without speculatio
 a request.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from pytest_specdec.kinds import Kind
 from pytest_specdec.machine.device import Device
 from pytest_specdec.machine.device import Memory as Memory
 from pytest_specdec.records import Finding, Hardware, ModelFile, Reply
 from pytest_specdec.records.runs import UNIDENTIFIED
 from pytest_specdec.registry import engine_module as engine_module  # released under this name
-from pytest_specdec.suite import Cell, Suite
-from pytest_specdec.suite.kinds import Kind
+
+if TYPE_CHECKING:
+    from pytest_specdec.suite import Cell, Suite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,12 +92,12 @@ class Placement:
         return self.memory.device <= free.device
 
     @classmethod
-    def here(cls) -> "Placement":
+    def here(cls) -> Placement:
         device = Device.for_worker(None)
         return cls(device=device, hardware=device.hardware(build_has_gpu=True))
 
     @classmethod
-    def elsewhere(cls) -> "Placement":
+    def elsewhere(cls) -> Placement:
         """Of a server that is already running."""
         hardware = Hardware(
             system="a running server", cpu="unknown", threads=0, cpu_features=[], gpus=[]

@@ -2,16 +2,25 @@
 
 import errno
 import logging
+import re
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-# Exit statuses. The first two are pytest's, and the last is as shells have it.
-CRASH, NOTHING_MEASURED, UNDECIDED_STATUS, INTERRUPTED = 3, 4, 5, 130
+# Exit statuses. The first three are pytest's, and the last is as shells have it.
+FAILED, CRASH, NOTHING_MEASURED, UNDECIDED_STATUS, INTERRUPTED = 1, 3, 4, 5, 130
+NOTHING_KNOWN = "Stopped before anything was known."
+OPTION = re.compile(r"(?<![\w-])--?[a-z][a-z-]*")
+# From an option as `specdec` spells it, to what is typed under pytest.
+_SHARED = "against budget data fresh history no-strict out precision server strict suite"
+UNDER_PYTEST = {"-k": "-k", "-m": "-m", "-v": "-v"} | {
+    f"--{name}": f"--specdec-{name}" for name in _SHARED.split()
+}
+_spellings = [UNDER_PYTEST]  # the last is the running command's
 
 
 class SpecdecError(Exception):
@@ -155,3 +164,20 @@ def disk_trouble_explained() -> Iterator[None]:
             f"Can't write {error.filename or 'a temporary file'}: {error.strerror}. Free some "
             "space, or set SPECDEC_CACHE and TMPDIR to other folders."
         ) from error
+
+
+@contextmanager
+def advising_on(options: Iterable[str]) -> Iterator[None]:
+    """While a command with those options runs."""
+    _spellings.append({option: option for option in options})
+    try:
+        yield
+    finally:
+        _spellings.pop()
+
+
+def remedy(*wordings: str) -> str:
+    """The first wording whose options the command has, as it spells them. Else nothing."""
+    spelling = _spellings[-1]
+    usable = (text for text in wordings if spelling.keys() >= set(OPTION.findall(text)))
+    return OPTION.sub(lambda option: spelling[option[0]], next(usable, ""))

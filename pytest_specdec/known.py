@@ -31,6 +31,7 @@ class Known:
     # From a flag to the variable that does the same. They change no measurement.
     credentials: Mapping[str, str] = field(default_factory=dict)
     key_files: str = _NOTHING  # flags and variables that name a file of API keys
+    model_flags: str = _NOTHING  # the words that its model's name follows
     of_a_child: str = _NOTHING  # variables that tie it to the router that started it
     # What gives a running server away, besides its name.
     proxies: str = _NOTHING  # programs that start it on demand

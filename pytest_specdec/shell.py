@@ -125,3 +125,7 @@ def printable(text: str) -> str:
 def inert(text: str) -> str:
     """For a terminal or a CI log, where it must stay text."""
     return _RUNNER_COMMAND.sub(r"\1\2\\", printable(text))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -16,7 +16,7 @@ from tests.support import catalogue, engines
 
 
 def outcome(case):
-    with scratch_lab() as lab, patch("pytest_specdec.measure.progress.Terminal.say"):
+    with scratch_lab() as lab, patch("pytest_specdec.screen.Terminal.say"):
         return (engines if case[1].command in engines.ANSWERS else catalogue).run(lab, *case)
 
 

@@ -17,7 +17,7 @@ from tabulate import tabulate
 from pytest_specdec.engines.shared.openai_stream import CHAT, WARM_UP, read_stream
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.engines.vllm.replies import reply_of
-from pytest_specdec.measure.crowd import as_a_crowd
+from pytest_specdec.measure.concurrency import as_a_crowd
 from tests.support.standin_vllm import CAPTURES, captured_events
 
 STREAMS, SECONDS = 256, 6

@@ -7,8 +7,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from pytest_specdec.jobs.job import open_job, scratch_job
-from pytest_specdec.jobs.options import Options
+from pytest_specdec.jobs.job import Options, open_job, scratch_job
 from pytest_specdec.jobs.publish import conclude_run
 from pytest_specdec.jobs.session import Session
 from pytest_specdec.suite import cells_of, parse_suite
@@ -59,7 +58,7 @@ def scratch_lab():
         chdir(folder),
         patch.dict(os.environ, SPECDEC_CACHE=f"{folder}/cache"),
         patch("pytest_specdec.report.page.plots", return_value=[]),
-        patch("pytest_specdec.measure.progress.Terminal.status"),
+        patch("pytest_specdec.screen.Terminal.status"),
     ):
         yield Lab(Path(folder))
 

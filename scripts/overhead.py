@@ -12,12 +12,12 @@ import numpy as np
 from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.measure.requests import Requests
-from pytest_specdec.measure.supervisor import Supervisor
-from pytest_specdec.measure.timing import Timer
+from pytest_specdec.measure.servers import Supervisor
+from pytest_specdec.measure.timer import Timer
 from pytest_specdec.prompts.prompt import cycle_from
 from pytest_specdec.report.tables.table import estimate
 from scripts.common import smol, started, suite_of
-from tests.test_recorder import recording
+from tests.jobs.test_recorder import recording
 
 TOKENS = 16  # short, so that a pair shares the machine's noise
 

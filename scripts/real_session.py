@@ -23,11 +23,11 @@ import httpx
 from pytest_specdec.engines.llamacpp.arguments import meaning_of
 from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.locate import find_build, find_quantizer
-from pytest_specdec.engines.llamacpp.routes import CHAT
+from pytest_specdec.engines.llamacpp.models.source import ModelSource
+from pytest_specdec.engines.llamacpp.replies import CHAT
 from pytest_specdec.jobs.publish import read_summary
 from pytest_specdec.machine.cpu_clock import CpuClocks
 from pytest_specdec.machine.process import ServerProcess, free_port
-from pytest_specdec.models.source import ModelSource
 from pytest_specdec.report.tables.table import estimate
 from pytest_specdec.suite.cells import ModelRef
 from scripts.common import SERVER, scratch_lab, smol

@@ -14,7 +14,7 @@ from itertools import cycle, product
 from pathlib import Path
 
 from pytest_specdec.engines.llamacpp.locate import find_build, find_quantizer
-from pytest_specdec.models.source import ModelSource
+from pytest_specdec.engines.llamacpp.models.source import ModelSource
 from pytest_specdec.suite.cells import ModelRef
 from scripts.common import SERVER, run, smol, suite_of
 from tests.support.tiny_models import tiny_models

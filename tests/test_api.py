@@ -3,12 +3,9 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
-from statsmodels.stats.multitest import multipletests
 
 import pytest_specdec
-from pytest_specdec.analysis.basis.intervals import holm
 from pytest_specdec.records import Hardware, RunKey
 from tests.support.lab import CELL, DRAFTER, NGRAM, ROOT, flat
 
@@ -101,9 +98,3 @@ def test_a_run_key_is_pinned_and_a_field_at_its_default_leaves_it_alone():
     assert RunKey(**named, hardware=machine).digest == "3e67beb06f18c3dc"
     assert RunKey(**named, hardware=machine, raw=False).digest == "3e67beb06f18c3dc"
     assert RunKey(**named, hardware=machine, raw=True).digest != "3e67beb06f18c3dc"
-
-
-@pytest.mark.slow
-def test_our_quick_holm_agrees_with_statsmodels():
-    for p_values in np.random.default_rng(0).random((10, 6)) ** 4:
-        assert holm(list(p_values), 0.05) == list(multipletests(p_values, method="holm")[0])

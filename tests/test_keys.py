@@ -19,7 +19,7 @@ from pytest_specdec.jobs.baselines import read_baseline
 from pytest_specdec.keys import hidden, hidden_digest, shown_variables
 from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.suite import load_suite
-from pytest_specdec.suite.writing import suite_text
+from pytest_specdec.suite.files import suite_text
 from tests.support.lab import DRAFTING, PLAIN, serving
 from tests.support.standin import help_text
 

@@ -38,7 +38,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install --editable ".[dev]"
-      - run: python -m pytest tests/test_machines.py tests/test_shell.py
+      - run: python -m pytest tests/machine/test_systems.py tests/test_shell.py
       - name: A real server
         if: runner.os == 'macOS'
-        run: python -m pytest tests/test_real_own.py -k "from_nothing or wrapper_script"
+        run: python -m pytest tests/real/test_own_server.py -k "from_nothing or wrapper_script"

@@ -6,7 +6,7 @@ from enum import StrEnum
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.change.gate_rule import PASSES, GateCell
 from pytest_specdec.campaigns import VERSUS
-from pytest_specdec.errors import NOTHING_MEASURED, UNDECIDED_STATUS
+from pytest_specdec.errors import FAILED, NOTHING_MEASURED, UNDECIDED_STATUS
 
 
 class Outcome(StrEnum):
@@ -37,7 +37,7 @@ class Outcome(StrEnum):
 
     def exit_status(self, if_undecided: int = UNDECIDED_STATUS) -> int:
         if self.is_failure:
-            return 1
+            return FAILED
         if self is Outcome.NOT_MEASURED:
             return NOTHING_MEASURED
         return if_undecided if self.is_undecided else 0

@@ -7,15 +7,15 @@ from functools import lru_cache
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.cell.result import cell_result
 from pytest_specdec.analysis.change.drift import Drift, drifts
-from pytest_specdec.analysis.change.gate import gate_group
 from pytest_specdec.analysis.change.gate_rule import GateCell
+from pytest_specdec.analysis.change.gate_verdicts import gate_group
 from pytest_specdec.analysis.change.stored import differences
-from pytest_specdec.analysis.choice.decision import Decision, decide
-from pytest_specdec.analysis.choice.two_commands import TwoCommands
-from pytest_specdec.analysis.faults.damage import LoadRun
+from pytest_specdec.analysis.change.two_commands import TwoCommands
 from pytest_specdec.analysis.outcomes import Outcome, gate_outcome, ranked, worst
+from pytest_specdec.analysis.tuning import Decision, decide
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.records import Asked, Entry, GatePoint, GateRule, Run, RunConfig, StoredBaseline
+from pytest_specdec.records.pairs import LoadRun
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,18 +2,7 @@
 
 import click
 
-from pytest_specdec.cli import (
-    bisect,
-    check,
-    doctor,
-    gate,
-    log,
-    project,
-    prompts,
-    record,
-    tune,
-    versus,
-)
+from pytest_specdec.cli import builds, measuring, project, prompts, traffic
 from pytest_specdec.cli.common import Commands, verbose_option
 
 
@@ -21,22 +10,13 @@ from pytest_specdec.cli.common import Commands, verbose_option
 @click.version_option(package_name="pytest-specdec")
 @verbose_option
 def main() -> None:
-    """Measure speculative decoding in llama.cpp. Start with: specdec check -- llama-server ..."""
+    """Measure speculative decoding in llama.cpp. Start with: specdec check --running"""
 
 
 for command in (
-    check.check,
-    log.log,
-    record.record,
-    project.init,
-    project.report,
-    project.compare,
-    doctor.doctor,
-    gate.gate,
-    gate.baseline,
-    bisect.bisect,
-    tune.tune,
-    versus.versus,
-    prompts.prompts,
+    *(measuring.check, measuring.tune, measuring.versus),
+    *(traffic.log, traffic.record, prompts.prompts),
+    *(builds.gate, builds.baseline, builds.bisect),
+    *(project.init, project.doctor, project.report, project.compare),
 ):
     main.add_command(command)

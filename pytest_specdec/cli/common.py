@@ -11,25 +11,25 @@ import click
 from pytest_specdec.errors import (
     CRASH,
     INTERRUPTED,
+    NOTHING_KNOWN,
     NOTHING_MEASURED,
     InternalError,
     SpecdecError,
+    advising_on,
     explained,
 )
 from pytest_specdec.keys import hidden, shown_option, without_credentials
-from pytest_specdec.measure.progress import Terminal, logged_to
 from pytest_specdec.records import Asked
-from pytest_specdec.remedies import advising_on
+from pytest_specdec.screen import Terminal, logged_to
 from pytest_specdec.shell import inert, short_path
 from pytest_specdec.suite import Cell, Suite, cells_of
-from pytest_specdec.suite.campaigns import matching
-from pytest_specdec.suite.loading import suite_or_default
+from pytest_specdec.suite.files import suite_or_default
+from pytest_specdec.suite.grid import matching
 from pytest_specdec.suite.schema import seconds
 
 if TYPE_CHECKING:
-    from pytest_specdec.jobs.options import Options
+    from pytest_specdec.jobs.job import Options
 
-NOTHING_KNOWN = "Stopped before anything was known."
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 

@@ -1,15 +1,19 @@
-"""specdec init, specdec report."""
+"""specdec init, doctor, report and compare."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import click
 
+from pytest_specdec.campaigns import showing
 from pytest_specdec.cli import common, sources
-from pytest_specdec.errors import SpecdecError, StoreError
+from pytest_specdec.errors import SpecdecError
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_module
 from pytest_specdec.resources import BENCH_CASES, FIXTURES
-from pytest_specdec.suite.loading import OWN_SUITE
+from pytest_specdec.suite import parse_suite
+from pytest_specdec.suite.cells import with_baselines
+from pytest_specdec.suite.files import OWN_SUITE
 
 
 @click.command(cls=sources.TakesCommand)
@@ -24,7 +28,7 @@ def init(
 
     Files that exist are kept.
     """
-    from pytest_specdec.suite.writing import suite_text
+    from pytest_specdec.suite.files import suite_text
 
     theirs = sorted((folder / BENCH_CASES.name).glob("test_*.py"))
     (tests,) = BENCH_CASES.glob("test_*.py")
@@ -61,11 +65,10 @@ def _with_its_model(target: dict[str, Any]) -> dict[str, Any]:
     """Written out, so that the suite still works when its file gains a model."""
     from pytest_specdec.abilities import ReadsSetups, needed
 
-    is_router = {"--models-preset", "--models-dir"} & set(target.get("command", ()))
-    if is_router and "model" not in target:
+    engine = needed(engine_module(DEFAULT_ENGINE), ReadsSetups, "read that file")
+    if engine.starts_a_router(target.get("command", ())) and "model" not in target:
         raise SpecdecError("That command starts a router. Name one of its models with --model.")
     for key in target.keys() & {"preset", "llama_swap"}:
-        engine = needed(engine_module(DEFAULT_ENGINE), ReadsSetups, "read that file")
         model = engine.model_in_file(key, Path(target[key]).expanduser(), target.get("model"))
         if "model" not in target:
             return target | {"name": sources.target_name(model), "model": model}
@@ -77,15 +80,9 @@ def _with_its_model(target: dict[str, Any]) -> dict[str, Any]:
 @click.option("--history", type=Path, help="The gate's history, if it is kept elsewhere.")
 def report(folder: Path, history: Path | None) -> None:
     """Rebuild every report from the records in FOLDER."""
-    from pytest_specdec.jobs.publish import publish
-    from pytest_specdec.report.printout import terminal_report
-    from pytest_specdec.store import LocalFiles
+    from pytest_specdec.jobs.publish import republish
 
-    if not folder.is_dir():
-        raise StoreError(f"There is no folder {folder}. Give the one that a run wrote to.")
-    with LocalFiles(folder).locked():
-        summary = publish(folder, history)
-    click.echo(terminal_report(summary, summary.cells, folder, common.is_verbose()))
+    click.echo(republish(folder, history, common.is_verbose()))
 
 
 @click.command()
@@ -94,6 +91,53 @@ def report(folder: Path, history: Path | None) -> None:
 @click.option("--out", type=Path, help="A folder for compare.html and compare.json.")
 def compare(first: Path, second: Path, out: Path | None) -> None:
     """Set two results folders side by side."""
-    from pytest_specdec.jobs.compare import compare_folders
+    from pytest_specdec.jobs.publish import compare_folders
 
     click.echo(compare_folders(first, second, out, common.is_verbose()))
+
+
+@click.command(cls=sources.TakesCommand)
+@sources.source_options
+@common.suite_option
+@common.server_option
+@common.data_option
+@common.cells_option
+@click.option("--hashes", "--model-hashes", type=Path, help="A model-hashes.json to compare with.")
+@click.option("--download", is_flag=True, help="Fetch the models that aren't here yet.")
+@click.option("--headroom", is_flag=True, help="Tell the best speedup that any drafter could give.")
+def doctor(
+    suite: str | None,
+    words: tuple[str, ...],
+    hashes: Path | None,
+    download: bool,
+    headroom: bool,
+    **options: Any,
+) -> None:
+    """Check a suite against the build and this machine. Exits 1 on a problem."""
+    from pytest_specdec.jobs.doctor import Doctor, diagnosis_text
+    from pytest_specdec.jobs.doctor import headroom as headroom_of
+    from pytest_specdec.jobs.job import Options, scratch_job
+    from pytest_specdec.jobs.session import Session
+
+    own = sources.target_from(options)
+    settings = (
+        parse_suite({"name": "doctor", "target": own}, Path.cwd(), "doctor")
+        if own
+        else common.named_suite(suite)
+    )
+    cells = with_baselines(common.chosen_cells(settings, showing("overview"), words))
+    counts: Counter[str] = Counter()
+    with scratch_job(settings, Options(**options)) as job:
+        session = Session(job, cells)
+        if headroom:
+            baselines = [cell for cell in cells if cell.is_baseline and not cell.absent]
+            alone = list({cell.setup.name: cell for cell in baselines}.values())
+            for cell in alone or cells[1:2]:
+                click.echo(headroom_of(session, cell, 1 / max(1, len(alone))) + "\n")
+            return
+        doctor = Doctor(session.planner, session.prompts, session.rig)
+        for finding in doctor.examine(cells, download, hashes):
+            counts[finding.level] += 1
+            click.echo(diagnosis_text(finding))
+    click.echo(f"\nProblems: {counts['problem']}. Warnings: {counts['warning']}.")
+    raise SystemExit(1 if counts["problem"] else 0)

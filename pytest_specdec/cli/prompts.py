@@ -53,7 +53,7 @@ def _by_domain(chosen: list[Prompt]) -> str:
 @common.data_option
 def show(sets: tuple[str, ...], data_dir: Path | None) -> None:
     """Print SETS (files or names) as a suite would read them, in JSON Lines."""
-    from pytest_specdec.report.answer import counted
+    from pytest_specdec.shell import counted
 
     found = _read(sets, data_dir)
     _print(found)
@@ -73,8 +73,8 @@ def select(
 ) -> None:
     """Choose the least alike prompts of SETS, and compare them with 20 random draws."""
     from pytest_specdec.prompts import diversity
-    from pytest_specdec.prompts.embedding import embed
-    from pytest_specdec.prompts.sampling import grouped
+    from pytest_specdec.prompts.diversity import embed
+    from pytest_specdec.records.index import grouped
 
     if out and any(out.resolve() == Path(name).resolve() for name in sets):
         raise PromptError(f"{out} is one of the inputs. Choose another name for the output.")

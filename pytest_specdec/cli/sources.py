@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from pytest_specdec.keys import HIDDEN, hidden
+from pytest_specdec.keys import HIDDEN, hidden, servers
+from pytest_specdec.known import fits
 from pytest_specdec.machine.running_command import running_command
-from pytest_specdec.measure.progress import Terminal
+from pytest_specdec.screen import Terminal
 from pytest_specdec.shell import command_line, slug, split_words
 from pytest_specdec.suite import Suite, parse_suite
 
 if TYPE_CHECKING:
-    from pytest_specdec.jobs.options import Options
+    from pytest_specdec.jobs.job import Options
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _PROGRAM = re.compile(r"llama-server|^(llama|docker|podman)$")
@@ -110,7 +111,7 @@ def target_from(given: dict[str, Any]) -> dict[str, Any] | None:
     named = [
         after
         for flag, after in pairwise(words)
-        if flag in ("-m", "--model", "--model-path", "-hf", "--hf-repo", "serve")
+        if any(fits(server.model_flags, flag) for server in servers())
         and not after.startswith(("-", HIDDEN))
     ]
     name = target.get("model") or Path(named[-1] if named else "server").name.removesuffix(".gguf")

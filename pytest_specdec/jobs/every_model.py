@@ -4,8 +4,7 @@ from functools import partial
 
 from pytest_specdec.errors import SuiteError, WhichModelError
 from pytest_specdec.jobs.baselines import holds_results
-from pytest_specdec.jobs.job import engine_for, planner_for, scratch_job
-from pytest_specdec.jobs.options import Options
+from pytest_specdec.jobs.job import Options, engine_for, planner_for, scratch_job
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.suite import Suite, cells_of, parse_suite
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 from pytest_specdec.abilities import preparation
-from pytest_specdec.analysis.basis.sample import paired, usable
 from pytest_specdec.analysis.cell.result import audited
-from pytest_specdec.analysis.change.gate import gate_group
 from pytest_specdec.analysis.change.gate_rule import GateCell
+from pytest_specdec.analysis.change.gate_verdicts import gate_group
 from pytest_specdec.deadline import within
 from pytest_specdec.engine import Engine
-from pytest_specdec.errors import BrokenBuildError, SuiteError
+from pytest_specdec.errors import BrokenBuildError, SuiteError, remedy
 from pytest_specdec.jobs.baselines import AGAINST, holds_results, read_baseline
 from pytest_specdec.jobs.job import Job, engine_for, planner_for
 from pytest_specdec.measure.arm import Arm
@@ -26,7 +25,7 @@ from pytest_specdec.plan.entries import Entries, concluded
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Entry, GateRule, Run, StoredBaseline
-from pytest_specdec.remedies import remedy
+from pytest_specdec.records.pairs import paired, usable
 from pytest_specdec.suite import Cell, cells_of
 from pytest_specdec.suite.schema import Gate
 

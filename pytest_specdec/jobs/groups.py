@@ -6,29 +6,32 @@ from typing import Any
 
 from pytest_specdec.campaigns import CAMPAIGNS, VERSUS
 from pytest_specdec.deadline import seconds_left, within
-from pytest_specdec.jobs.workloads import with_workload_inputs
+from pytest_specdec.errors import RequestError
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.loop import measure
+from pytest_specdec.measure.pass_costs import pass_costs
 from pytest_specdec.measure.rig import Rig
 from pytest_specdec.measure.sequence.hunt import Hunt
 from pytest_specdec.measure.sequence.moves import Length
-from pytest_specdec.measure.stop_rules.every_prompt import every_prompt
-from pytest_specdec.measure.stop_rules.precision import to_precision
+from pytest_specdec.measure.servers import ServerPool
 from pytest_specdec.measure.stop_rules.session import through_the_session
-from pytest_specdec.measure.stop_rules.walk import Reach
+from pytest_specdec.measure.stop_rules.walk import WalkLimits
+from pytest_specdec.measure.stop_rules.whole_set import every_prompt, to_precision
 from pytest_specdec.plan.entries import Entries
 from pytest_specdec.plan.planner import Planner
-from pytest_specdec.plan.prompts import PromptSource
-from pytest_specdec.plan.reach import reach_of
+from pytest_specdec.plan.prompts import PromptSource, limits_of
+from pytest_specdec.prompts.diversity import study_diversity
 from pytest_specdec.prompts.prompt import Prompt
-from pytest_specdec.records import Entry
+from pytest_specdec.records import Costs, Entry, Latencies
 from pytest_specdec.suite import Cell
-from pytest_specdec.suite.cells import Setup, Speculation
+from pytest_specdec.suite.cells import ModelRef, Setup, Speculation
+from pytest_specdec.suite.schema import Workload
 
 _FIXED_SETS = ("synthetic", "diversity", "concurrency")  # experiments that can't stop early
 _PROBING_SHARE = 0.75  # of a health run. The rest is for following a suspect up
 _ALONE_S = 15  # for a server with nothing to compare, of which only the speed can be told
 HEALTH_S = 170  # for a cell
+_PASS_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 
 
 def shared_setups(prompts: PromptSource, cells: Sequence[Cell], precise: bool) -> dict[Cell, Setup]:
@@ -79,18 +82,18 @@ class GroupRun:
         is_budgeted = setup.sending.budgeted and not (setup.probed or first.experiment)
         budget, found = self.budget if is_budgeted else None, self.prompts.of(setup)
         arms = self._arms(setups, found.prompts)
-        reach = Reach(turns=[])
+        limits = WalkLimits(turns=[])
         if is_budgeted:
-            reach = reach_of(setup, found.prompts, arms[first].launcher, self.depth, self.users)
-        asked = {"precision": precision, "budget": budget, "traffic": reach.turns}
-        asked |= {"depth": reach.depth, "users": reach.users}
+            limits = limits_of(setup, found.prompts, arms[first].launcher, self.depth, self.users)
+        asked = {"precision": precision, "budget": budget, "traffic": limits.turns}
+        asked |= {"depth": limits.depth, "users": limits.users}
         entries = {cell: self._begin(cell, arm, found.notes, asked) for cell, arm in arms.items()}
         before = {arm: _requests_made(arm) for arm in arms.values()}
         probed = [cell for cell in arms if setup.probed and not cell.is_baseline]
         deadline = (self.budget or HEALTH_S * len(probed)) if probed else budget
         try:
             with within(deadline):
-                self._run(list(before), found.prompts, reach, precision, budget)
+                self._run(list(before), found.prompts, limits, precision, budget)
                 for done, cell in enumerate(probed):
                     seconds = seconds_left() / (len(probed) - done)
                     self._probe(arms[cell], seconds)
@@ -104,7 +107,7 @@ class GroupRun:
             is_untouched = before[arm] == _requests_made(arm) and not arm.failure
             is_reused = is_untouched and arm.run.config.session != self.planner.session
             entry = replace(entries[cell], reused=is_reused)
-            entries[cell] = self.entries.conclude(_with_reach(entry, reach, arm), arm)
+            entries[cell] = self.entries.conclude(_with_limits(entry, limits, arm), arm)
         return entries
 
     def _arms(self, setups: dict[Cell, Setup], prompts: list[Prompt]) -> dict[Cell, Arm]:
@@ -150,7 +153,7 @@ class GroupRun:
         self,
         arms: list[Arm],
         prompts: list[Prompt],
-        reach: Reach,
+        limits: WalkLimits,
         precision: float | None,
         budget: float | None,
     ) -> None:
@@ -166,7 +169,7 @@ class GroupRun:
             compared = (arm for arm in group.cells if arm.reference and arm.cell.campaign != VERSUS)
             hunts = [self.rig.hunt(arm, arm.baseline, Length.SHORT) for arm in compared]
             try:
-                measure(group, through_the_session(group, reach, seconds, hunts=hunts))
+                measure(group, through_the_session(group, limits, seconds, hunts=hunts))
             except KeyboardInterrupt:
                 with within(0):
                     _conclude(hunts)
@@ -182,14 +185,14 @@ def _conclude(hunts: Sequence[Hunt]) -> None:
         hunt.conclude(seconds_left())
 
 
-def _with_reach(entry: Entry, reach: Reach, arm: Arm) -> Entry:
+def _with_limits(entry: Entry, limits: WalkLimits, arm: Arm) -> Entry:
     """The context and the slots are known only once a server has started."""
     for launch in arm.run.launches[-1:]:
-        if reach.is_ours and not reach.depth:
+        if limits.is_ours and not limits.depth:
             entry = replace(entry, depth=launch.ctx)
-        if launch.slots and launch.slots < reach.users:
+        if launch.slots and launch.slots < limits.users:
             note = (
-                f"The server has {launch.slots} of {reach.users} slots, so other requests waited."
+                f"The server has {launch.slots} of {limits.users} slots, so other requests waited."
             )
             entry = replace(entry, notes=[*entry.notes, note])
     return entry
@@ -197,3 +200,66 @@ def _with_reach(entry: Entry, reach: Reach, arm: Arm) -> Entry:
 
 def _requests_made(arm: Arm) -> int:
     return len(arm.run.records) + len(arm.run.failures)
+
+
+def with_workload_inputs(
+    planner: Planner,
+    prompts: PromptSource,
+    pool: ServerPool,
+    arms: dict[Cell, Arm],
+    entries: dict[Cell, Entry],
+) -> dict[Cell, Entry]:
+    setup = next(iter(arms.values())).cell.setup
+    settings, found = prompts.suite.workload, dict(entries)
+    if diverse := [cell for cell in entries if cell.experiment == "diversity"]:
+        whole, measured = prompts.pool(setup.prompts), prompts.conversations(setup.prompts)
+        selection = study_diversity(whole.prompts, measured, settings.subset)
+        found |= {cell: replace(found[cell], selection=selection) for cell in diverse}
+    if setup.concurrency == min(settings.concurrency) and not setup.probed:
+        # One model for each drafter, from its longest draft. N-grams don't draft every round.
+        longest = {
+            (cell.setup, replace(spec, k=0)): cell
+            for cell in sorted(entries, key=lambda cell: arms[cell].k)
+            if (spec := cell.speculation) and not spec.kind.is_ngram and not arms[cell].failure
+            if cell.setup.model.model  # a file that can run alone
+        }
+        for cell in longest.values():
+            found[cell] = replace(found[cell], costs=_costs(planner, pool, cell, settings))
+    return found
+
+
+def _costs(planner: Planner, pool: ServerPool, cell: Cell, settings: Workload) -> Costs | None:
+    assert cell.speculation
+    draft_ref, of_draft = cell.speculation.model, Latencies({}, 0)
+    of_target = _latencies(planner, pool, cell, cell.setup.model)
+    if draft_ref and cell.speculation.kind.name == "draft-model":  # the one kind that runs alone
+        of_draft = _latencies(planner, pool, cell, draft_ref)
+    if not of_target.ms:
+        return None
+    launcher = planner.launcher(cell)
+    return Costs(
+        target_ms=of_target.ms,
+        draft_ms=of_draft.ms,
+        target_bytes=launcher.target.bytes,
+        target_weights=launcher.target.count,
+        draft_bytes=launcher.draft.bytes,
+        draft_weights=launcher.draft.count,
+        bandwidth_gb_s=settings.bandwidth_gb_s,
+        compute_tflops=settings.compute_tflops,
+        generated=of_target.generated + of_draft.generated,
+    )
+
+
+def _latencies(planner: Planner, pool: ServerPool, cell: Cell, model: ModelRef) -> Latencies:
+    solo = replace(cell.baseline, setup=replace(cell.setup, model=model, concurrency=None))
+    arm, store = planner.arm(solo, []), planner.store
+    name = store.path_beside(arm.run.name, "latencies.json")
+    if stored := store.load(name, Latencies):
+        return stored
+    try:
+        latencies = pass_costs(pool, arm, _PASS_SIZES)
+    except RequestError:
+        return Latencies({}, 0)
+    if latencies.ms:
+        store.save(name, latencies)
+    return latencies

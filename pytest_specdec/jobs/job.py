@@ -1,22 +1,68 @@
 """What every job starts from: a suite, the user's options, a results folder and a screen."""
 
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from pytest_specdec.abilities import RecognisesServers
 from pytest_specdec.engine import Engine, EngineModule, Place
-from pytest_specdec.errors import StoreError
-from pytest_specdec.jobs.options import Options
-from pytest_specdec.measure.progress import Screen, Terminal
+from pytest_specdec.errors import StoreError, SuiteError, remedy
 from pytest_specdec.plan.planner import Planner
+from pytest_specdec.records import Asked
 from pytest_specdec.registry import ANY_SERVER, engine_module, installed_engines
+from pytest_specdec.screen import Screen, Terminal
+from pytest_specdec.shell import folder_name, slug
 from pytest_specdec.store import Index, LocalFiles, Store
 from pytest_specdec.suite import Suite
 from pytest_specdec.suite.cells import Source
+from pytest_specdec.suite.files import project_folder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    server: str | None = None
+    out: Path | None = None
+    fresh: bool = False
+    against: str | None = None
+    precision: float | None = None
+    budget: float | None = None  # seconds
+    depth: int | None = None  # tokens
+    users: int | None = None
+    data_dir: Path | None = None
+    history: Path | None = None
+    asked: Asked = field(default_factory=Asked)
+    detail: bool = False  # in what is printed
+    root: Path = field(default_factory=Path.cwd)  # what relative paths start from
+    session: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    worker: int = 0  # among the workers on this host
+    workers: int = 1
+
+    def __post_init__(self) -> None:
+        if self.precision is not None and not 0 < self.precision < 1:
+            raise SuiteError(
+                f"{remedy('--precision')} is a share between 0 and 1, not {self.precision:g}. "
+                "For ±2%, write 0.02."
+            )
+
+    def folder_for(self, suite: Suite) -> Path:
+        if self.out:
+            return self.root / self.out.expanduser()
+        reports = project_folder(self.root) / "reports"
+        plain, own = reports / slug(suite.name), reports / folder_name(suite.name)
+        if plain == own or own.exists():
+            return own
+        # The first release gave all non-ASCII names the same slug.
+        stored = filter(None, Index(Store(LocalFiles(plain))).read().values())
+        return plain if {entry.suite for entry in stored} == {suite.name} else own
+
+    def data_dir_for(self, suite: Suite) -> Path | None:
+        if self.data_dir:
+            return self.root / self.data_dir.expanduser()
+        return suite.folder / Path(suite.data_dir).expanduser() if suite.data_dir else None
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytest_specdec.analysis.basis.sample import Pair, on_one_clock, usable
-from pytest_specdec.analysis.session.curves import SHALLOW
+from pytest_specdec.analysis.session.counts import SHALLOW
 from pytest_specdec.deadline import seconds_left, within
 from pytest_specdec.errors import SpecdecError
-from pytest_specdec.jobs.job import scratch_job
-from pytest_specdec.jobs.options import Options
+from pytest_specdec.jobs.job import Options, scratch_job
 from pytest_specdec.jobs.session import Session
 from pytest_specdec.measure.group import Group
-from pytest_specdec.measure.loop import Work, measure
+from pytest_specdec.measure.loop import Block, WayOfTiming, Work, measure, on_one_core, side_by_side
 from pytest_specdec.measure.stop_rules.session import can_share_a_core
-from pytest_specdec.measure.timings import Block, WayOfTiming, on_one_core, side_by_side
+from pytest_specdec.prompts.conversations import filler
 from pytest_specdec.prompts.prompt import Prompt
-from pytest_specdec.prompts.traffic import filler
+from pytest_specdec.records.pairs import Pair, on_one_clock, usable
 from pytest_specdec.suite import cells_of, parse_suite
 
 _PROBES, _REPLY_TOKENS = 8, 128

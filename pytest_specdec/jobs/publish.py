@@ -1,26 +1,30 @@
 """From a results folder to its summary and reports. No server is needed."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from pytest_specdec.abilities import preparation
+from pytest_specdec.analysis.change.two_folders import Folder, compared
 from pytest_specdec.analysis.summary import GateResult, Summary, summarise
-from pytest_specdec.campaigns import showing
-from pytest_specdec.errors import StoreError
+from pytest_specdec.campaigns import CAMPAIGNS, showing
+from pytest_specdec.engine import Engine
+from pytest_specdec.errors import INTERRUPTED, NOTHING_KNOWN, SpecdecError, StoreError
 from pytest_specdec.jobs.baselines import AGAINST
-from pytest_specdec.jobs.job import Job
-from pytest_specdec.jobs.options import Options
-from pytest_specdec.jobs.outdated import drop_outdated
-from pytest_specdec.measure.progress import Terminal
-from pytest_specdec.records import Asked, GatePoint, StoredBaseline
+from pytest_specdec.jobs.job import Job, Options, engine_for, open_job
+from pytest_specdec.plan.entries import definitions
+from pytest_specdec.records import Asked, Entry, GatePoint, RunConfig, StoredBaseline
 from pytest_specdec.report.exports.ci import tell_github
-from pytest_specdec.report.printout import terminal_report
-from pytest_specdec.report.writing import write_reports
+from pytest_specdec.report.printout import comparison_text, terminal_report
+from pytest_specdec.report.writing import write_comparison, write_reports
+from pytest_specdec.screen import Terminal
 from pytest_specdec.shell import short_path
 from pytest_specdec.store import Index, LocalFiles, Store
-from pytest_specdec.store.folder import damaged
+from pytest_specdec.store.folder import damaged, entry_file
 from pytest_specdec.store.migration import migrated_asked
-from pytest_specdec.suite import Suite
+from pytest_specdec.suite import Cell, Suite
+from pytest_specdec.suite.grid import all_cells
 
 HISTORY, _ASKED = "history.jsonl", "cells/asked.jsonl"
 
@@ -98,3 +102,79 @@ def conclude_run(suite: Suite, options: Options) -> tuple[Summary | None, str | 
     alerts = tell_github(summary, cells, any(c.entry.campaign in showing("gate") for c in cells))
     text = "\n".join([terminal_report(summary, cells, folder, options.detail), *alerts])
     return replace(summary, cells=cells), text
+
+
+def measure_and_conclude(
+    suite: Suite, options: Options, work: Callable[[Job], None]
+) -> tuple[Summary | None, str, int]:
+    """With what to print, and the exit status. After Ctrl-C, that is of what is known."""
+    status = 0
+    with open_job(suite, options) as job:
+        try:
+            work(job)
+        except KeyboardInterrupt:
+            status = INTERRUPTED
+        job.screen.status("specdec: writing the report")
+        summary, text = conclude_run(suite, options)
+    if not (summary and text) or all(cell.entry.state == "unfinished" for cell in summary.cells):
+        return None, NOTHING_KNOWN, INTERRUPTED
+    return summary, text, summary.outcome.exit_status() or status
+
+
+def republish(folder: Path, history: Path | None, detail: bool) -> str:
+    """Rebuilds every report of a folder. Returns what to print."""
+    if not folder.is_dir():
+        raise StoreError(f"There is no folder {folder}. Give the one that a run wrote to.")
+    with LocalFiles(folder).locked():
+        summary = publish(folder, history)
+    return terminal_report(summary, summary.cells, folder, detail)
+
+
+def drop_outdated(job: Job) -> bool:
+    """False if the run got to no cell at all."""
+    index = Index(job.store)
+    found = index.read()
+    ours = [entry for entry in found.values() if entry and entry.session == job.options.session]
+    older = {name: entry for name, entry in found.items() if entry not in ours}
+    if not (ours and older):
+        return bool(ours)
+    campaigns = {entry.campaign for entry in ours}
+    builds = {config.build_id for entry in ours if (config := job.store.config(entry.run))}
+    anew = {name for name in campaigns if name not in CAMPAIGNS or not CAMPAIGNS[name].is_kept}
+    current = {
+        entry_file(cell.campaign, cell.id, side): cell
+        for cell in all_cells(job.suite)
+        for side in ("new", "old")
+        if cell.campaign not in anew
+    }
+    engine = engine_for(job, job.options.server)
+
+    def is_outdated(entry: Entry, cell: Cell) -> bool:
+        config = job.store.config(entry.run)
+        other_build = config and entry.campaign in campaigns and config.build_id not in builds
+        changed = entry.definition not in definitions(job.suite, cell)
+        return bool(changed or other_build or (config and _has_other_files(engine, cell, config)))
+
+    for name, entry in older.items():
+        if name not in current or (entry and is_outdated(entry, current[name])):
+            index.remove(name)
+    return True
+
+
+def _has_other_files(engine: Engine, cell: Cell, config: RunConfig) -> bool:
+    try:
+        here = preparation(engine).check_files(cell)
+    except SpecdecError:  # a deleted model doesn't make its results wrong
+        return False
+    return here not in (None, [file.sha256 for file in (*config.target, *config.draft)])
+
+
+def compare_folders(first: Path, second: Path, out: Path | None, detail: bool) -> str:
+    def folder(path: Path) -> Folder:
+        load = Store(LocalFiles(path)).run_loader()
+        return Folder(str(path), read_summary(path).cells, load)
+
+    comparison = compared(folder(first), folder(second))
+    if out:
+        write_comparison(comparison, Store(LocalFiles(out)))
+    return comparison_text(comparison, detail)

@@ -12,18 +12,17 @@ from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.cell.result import cell_result
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.campaigns import CAMPAIGNS
-from pytest_specdec.errors import BrokenBuildError, SpecdecError
+from pytest_specdec.errors import BrokenBuildError, SpecdecError, remedy
 from pytest_specdec.jobs.gate import GroupGate, Side, new_side, old_side
 from pytest_specdec.jobs.groups import GroupRun, shared_setups
 from pytest_specdec.jobs.job import Job, engine_for, planner_for
-from pytest_specdec.measure.progress import duration
 from pytest_specdec.measure.rig import Rig
 from pytest_specdec.plan.entries import Entries
 from pytest_specdec.plan.forecast import forecast
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.plan.prompts import PromptSource
 from pytest_specdec.records import Entry, GateRule, StoredBaseline
-from pytest_specdec.remedies import remedy
+from pytest_specdec.screen import duration
 from pytest_specdec.store import Index
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Setup, with_baselines
@@ -196,3 +195,10 @@ class Session:
     def _keep(self, cells: list[Cell], entries: list[Entry]) -> None:
         load = self._job.store.run_loader()
         self._results |= {c: cell_result(e, load) for c, e in zip(cells, entries, strict=True)}
+
+
+def measure_all(cells: Sequence[Cell], job: Job, announce: bool = False) -> None:
+    session = Session(job, cells)
+    session.prepare(announce)
+    for cell in session.cells:
+        session.result(cell)

@@ -39,7 +39,7 @@ class _VersusRun(GroupRun):
         return {first: reference, second: arm}
 
 
-def measure_versus(job: Job, second_suite: Suite) -> None:
+def measure_versus(second_suite: Suite, job: Job) -> None:
     """The job's suite has the first command as its one target, and `second_suite` the other."""
     session, first_planner, first = _prepared(job)
     _, second_planner, second = _prepared(replace(job, suite=second_suite))

@@ -1,5 +1,6 @@
 """The part of the machine that a process measures on."""
 
+import logging
 import os
 import platform
 import socket
@@ -7,24 +8,43 @@ import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import psutil
 from filelock import FileLock, Timeout
 
 from pytest_specdec.cache import cache_dir, digest
 from pytest_specdec.machine import nvidia
-from pytest_specdec.machine.probes import or_else
 from pytest_specdec.records import Hardware
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_log = logging.getLogger(__name__)
 MIB = 2**20
 SYSTEM = Path("/sys/devices")
 GRAPHICS = Path("/sys/class/drm")
 _LEAST_CORES_PER_WORKER = 4
 _GLANCE_S = 0.1
 _AMD, _LEAST_CARD_BYTES = "0x1002", 2 * 2**30  # a desktop processor's own graphics have less
+
+
+def or_else(fallback: Callable[_P, _T]) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
+    """If the probe fails, `fallback` is called with its arguments."""
+
+    def guard(probe: Callable[_P, _T]) -> Callable[_P, _T]:
+        @wraps(probe)
+        def guarded(*arguments: _P.args, **named: _P.kwargs) -> _T:
+            try:
+                return probe(*arguments, **named)
+            except Exception as error:  # each system and sandbox refuses in its own way
+                _log.debug("%s failed: %r", probe.__name__, error)
+                return fallback(*arguments, **named)
+
+        return guarded
+
+    return guard
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ from typing import Any
 import psutil
 import pynvml
 
-from pytest_specdec.machine.device import MIB, Device
+from pytest_specdec.machine.device import MIB, Device, or_else
 from pytest_specdec.machine.nvidia import all_cards, reading
-from pytest_specdec.machine.probes import or_else
 from pytest_specdec.records import Usage
 
 _SAMPLE_EVERY_S = 0.25

@@ -4,21 +4,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from pytest_specdec.analysis.basis.sample import (
-    Pair,
-    Sample,
-    lost_prompts,
-    lost_too_many,
-    on_one_clock,
-    paired,
-    usable,
-)
+from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.faults.findings import may_draft_nothing
 from pytest_specdec.analysis.speed.replay import replayed_counts
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.engine import Launcher
 from pytest_specdec.machine.device import Device
 from pytest_specdec.records import Reference, Run
+from pytest_specdec.records.pairs import (
+    Pair,
+    lost_prompts,
+    lost_too_many,
+    on_one_clock,
+    paired,
+    usable,
+)
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Speculation
 

@@ -9,14 +9,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from pytest_specdec.abilities import GivesLogprobs, TopLogprobs
-from pytest_specdec.analysis.basis.sample import shared_length
+from pytest_specdec.analysis.output.damage import damaged_part, differing_part, wrong_ending
 from pytest_specdec.analysis.output.draws import (
     distance_below,
     distance_to_the_cuts,
     excess_logprob,
 )
-from pytest_specdec.analysis.output.endings import wrong_ending
-from pytest_specdec.analysis.output.received import damaged_part, differing_part
 from pytest_specdec.errors import InvalidReplyError, RequestError
 from pytest_specdec.records import (
     Audit,
@@ -27,6 +25,7 @@ from pytest_specdec.records import (
     Record,
     Sampling,
 )
+from pytest_specdec.records.pairs import shared_length
 
 MAX_DIVERGENCES = 16  # followed in one reply
 MOST_FOLLOWED = 512  # tokens, after a reply's first difference

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pytest_specdec.abilities import GivesLogprobs, Tokenizes
-from pytest_specdec.analysis.basis.sample import paired, shared_length
 from pytest_specdec.analysis.change.stored import changed_parts
+from pytest_specdec.analysis.output.damage import damage
 from pytest_specdec.analysis.output.lossless import forks_lacking
-from pytest_specdec.analysis.output.received import damage
 from pytest_specdec.deadline import seconds_left
 from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import InvalidReplyError, RequestError
@@ -23,11 +22,10 @@ from pytest_specdec.measure.audit import (
     calibrate,
 )
 from pytest_specdec.measure.forks import SEEDS, ForkPoint, Tosses, find_place, handicap_drafts, toss
-from pytest_specdec.measure.pool import Server
-from pytest_specdec.measure.supervisor import Supervisor
-from pytest_specdec.measure.text_audit import DOESNT_REPEAT, parting, repeats
-from pytest_specdec.records import Audit, Calibration, Fork, Record
+from pytest_specdec.measure.servers import Server, Supervisor
+from pytest_specdec.records import Audit, Calibration, Divergence, Fork, Record
 from pytest_specdec.records.index import EDITION
+from pytest_specdec.records.pairs import paired, shared_length
 
 _ALWAYS_RESYNCED = 24  # the first so many replies of a cell
 _CALIBRATIONS = (2, 8)  # at the first divergences, and at the most
@@ -36,6 +34,12 @@ _TOKENS_PER_SEED = 8  # what a fork costs both servers
 _AUDIT_SHARE = 0.04  # of the time that is left, for following one reply past its first difference
 _MOST_FORKS = 3  # of one kind, for a cell
 _REQUESTS_PER_TOKEN = 1.5  # what following a token costs, in the baseline's tokens
+_TOKENS_BEYOND = 12  # that a repeat runs past the difference
+_SHOWN_CHARS = 24
+DOESNT_REPEAT = (
+    "their text differs, and a server also differs from itself when it is asked again. "
+    "Send requests with a temperature of 0, to a server that nobody else uses"
+)
 
 
 @dataclass(frozen=True)
@@ -302,3 +306,37 @@ def _longest_draft(arm: Arm) -> int:
 
 def _token_ms(record: Record) -> float:
     return record.predicted_ms / max(1, record.token_count)
+
+
+def parting(record: Record, base: Record) -> Audit:
+    """Texts tell no token's place, so that is estimated from the characters."""
+    at = shared_length(record.text, base.text)
+    longer = max(record, base, key=lambda reply: len(reply.text))
+    position = longer.token_count * at // max(1, len(longer.text))
+    divergence = Divergence(
+        position=position,
+        kind="parted",
+        expected_text=base.text[at : at + _SHOWN_CHARS],
+        actual_text=record.text[at : at + _SHOWN_CHARS],
+        before=base.text[max(0, at - _SHOWN_CHARS) : at],
+    )
+    return Audit(
+        prompt=record.prompt,
+        block=record.block,
+        checked=position + 1,
+        total=max(record.token_count, position + 1),
+        divergences=[divergence],
+    )
+
+
+def repeats(endpoint: Endpoint, request: Request, earlier: Record, position: int) -> bool:
+    """Whether it writes its earlier text again, to well past `position`.
+
+    Another seed shows a server that samples by default.
+    """
+    sampling = {**request.sampling, "seed": request.sampling.get("seed", 0) + 1}
+    limit = min(earlier.max_tokens or request.max_tokens, 2 * position + _TOKENS_BEYOND)
+    again = endpoint.generate(replace(request, max_tokens=limit, sampling=sampling))
+    if again.stop != "limit":
+        return again.text == earlier.text
+    return earlier.text.startswith(again.text.rstrip("\ufffd"))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from pytest_specdec.abilities import GivesLogprobs, Tokenizes
-from pytest_specdec.analysis.output.leads import PLACES, may_convict
+from pytest_specdec.analysis.output.statistics import PLACES, may_convict
 from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.records import Fork, Reply
 

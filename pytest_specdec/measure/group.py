@@ -11,11 +11,10 @@ from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import InvalidReplyError
 from pytest_specdec.measure.arm import Arm, by_cell, on_both_builds
 from pytest_specdec.measure.audit_queue import AuditQueue
-from pytest_specdec.measure.pool import ServerPool
 from pytest_specdec.measure.progress import Progress
 from pytest_specdec.measure.requests import Requests
-from pytest_specdec.measure.supervisor import CrowdedError, Supervisor
-from pytest_specdec.measure.timing import Timer
+from pytest_specdec.measure.servers import CrowdedError, ServerPool, Supervisor
+from pytest_specdec.measure.timer import Timer
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Failure, Record
 from pytest_specdec.records.replies import GREEDY

@@ -14,8 +14,8 @@ from pytest_specdec.errors import RefusedError, RequestError, ServerError
 from pytest_specdec.machine import cpu_clock
 from pytest_specdec.machine.cpu_clock import CpuClocks
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.at_once import at_once
-from pytest_specdec.measure.pool import Server
+from pytest_specdec.measure.concurrency import at_once
+from pytest_specdec.measure.servers import Server
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Reply
 

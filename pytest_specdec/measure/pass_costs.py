@@ -9,8 +9,7 @@ from statistics import mean, median
 from pytest_specdec.abilities import TimesRounds, needed
 from pytest_specdec.engine import Request
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.pool import Server, ServerPool
-from pytest_specdec.measure.supervisor import Supervisor
+from pytest_specdec.measure.servers import Server, ServerPool, Supervisor
 from pytest_specdec.records import Latencies
 
 _TEXT = "A river runs down to the sea, and the boats follow it past farms and towns. "

@@ -1,17 +1,19 @@
 """The request for a prompt, worked out once and sent to every server of the group."""
 
 from collections.abc import Callable, Iterator
+from itertools import count, takewhile
 from typing import Any
 
 from pytest_specdec.abilities import ReplaysRoutes, Tokenizes
 from pytest_specdec.engine import Endpoint, Request
 from pytest_specdec.errors import RefusedError
+from pytest_specdec.prompts.conversations import filler
 from pytest_specdec.prompts.prompt import Prompt
-from pytest_specdec.prompts.traffic import filler
-from pytest_specdec.prompts.variants import synthetic_ids
+from pytest_specdec.prompts.sampling import synthetic_ids
 from pytest_specdec.records import Finding
 from pytest_specdec.suite.cells import Setup
 
+SHALLOWEST = 1024  # tokens
 _KEPT_AT_FRONT = 64  # tokens, so that a cut leaves the chat template's opening whole
 GREEDY_TOKENS = 64
 _MOST_CHARS_PER_TOKEN = 4  # of the filler
@@ -26,6 +28,12 @@ _SAMPLERS = (
     "presence_penalty",
 )
 _NEED_THE_CHAT_ROUTE = ("tools", "tool_choice", "response_format")
+
+
+def doubling_depths(reach: int) -> list[int]:
+    """Up to `reach`, which is the last."""
+    halved = (reach >> power for power in count())
+    return sorted(takewhile(lambda depth: depth >= SHALLOWEST, halved))
 
 
 def usual_limit(prompt: Prompt, max_tokens: int) -> int:

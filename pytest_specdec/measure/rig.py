@@ -9,11 +9,12 @@ from pytest_specdec.cache import cache_dir, digest
 from pytest_specdec.machine.device import Device
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
-from pytest_specdec.measure.pool import ServerPool
-from pytest_specdec.measure.progress import Progress, Screen
+from pytest_specdec.measure.progress import Progress
 from pytest_specdec.measure.sequence.hunt import Hunt
 from pytest_specdec.measure.sequence.moves import Extent, Length
+from pytest_specdec.measure.servers import ServerPool
 from pytest_specdec.prompts.prompt import Prompt
+from pytest_specdec.screen import Screen
 from pytest_specdec.store import Store
 from pytest_specdec.suite.cells import Setup
 from pytest_specdec.suite.schema import Measure

@@ -11,8 +11,8 @@ from pytest_specdec.records.index import EDITION
 from pytest_specdec.store import Index
 from pytest_specdec.store.migration import cell_digests
 from pytest_specdec.suite import Cell, Suite
-from pytest_specdec.suite.campaigns import all_cells
-from pytest_specdec.suite.loading import published_figures
+from pytest_specdec.suite.files import published_figures
+from pytest_specdec.suite.grid import all_cells
 
 
 class Entries:

@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_specdec.abilities import Prepares, preparation
-from pytest_specdec.analysis.cell.resources import telemetry_of
+from pytest_specdec.analysis.cell.parts import telemetry_of
 from pytest_specdec.analysis.faults.findings import server_trouble
 from pytest_specdec.cache import digest
 from pytest_specdec.engine import Engine, Launcher
 from pytest_specdec.errors import UnsupportedError
 from pytest_specdec.keys import hidden
+from pytest_specdec.kinds import UNKNOWN
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.pool import now
-from pytest_specdec.prompts.embedding import MISSING_EXTRA, can_embed
+from pytest_specdec.measure.servers import now
+from pytest_specdec.prompts.diversity import MISSING_EXTRA, can_embed
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Run, RunConfig, RunKey
 from pytest_specdec.records.index import EDITION
 from pytest_specdec.records.runs import UNIDENTIFIED
 from pytest_specdec.store import Store
 from pytest_specdec.suite import Cell
-from pytest_specdec.suite.kinds import UNKNOWN
 
 
 @dataclass(kw_only=True)

@@ -1,18 +1,22 @@
-"""The prompts behind a suite's names, each set read once."""
+"""The prompts behind a suite's names, each set read once, and how far to walk through them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pytest_specdec.engine import Launcher
+from pytest_specdec.errors import remedy
 from pytest_specdec.measure.sequence.texts import PROMPTS
+from pytest_specdec.measure.stop_rules.walk import WalkLimits
+from pytest_specdec.prompts.conversations import turns_of
 from pytest_specdec.prompts.prompt import Prompt, cycle_from
 from pytest_specdec.prompts.public import throughput_set
+from pytest_specdec.prompts.sampling import at_length, with_synthetic
 from pytest_specdec.prompts.sets import PromptSet, in_file_order, narrowed, read_sets
-from pytest_specdec.prompts.variants import at_length, with_synthetic
-from pytest_specdec.remedies import remedy
 from pytest_specdec.suite import Suite
 from pytest_specdec.suite.cells import Setup
+from pytest_specdec.suite.grid import SHIPPED_TRAFFIC
 from pytest_specdec.suite.schema import Prompts
 
 _LEAST_BLOCKS = 3  # of concurrent requests, for an interval
@@ -88,3 +92,18 @@ def _overridden(prompts: list[Prompt], setup: Setup) -> Iterator[str]:
             f"{count} requests ask for another {key}, and are sent with {getattr(decoding, key)}. "
             f"{advice}"
         )
+
+
+def limits_of(
+    setup: Setup,
+    prompts: Sequence[Prompt],
+    launcher: Launcher,
+    depth: int | None = None,
+    users: int | None = None,
+) -> WalkLimits:
+    # A length that the user wrote out is that of their bare prompts' replies.
+    is_written = "max_tokens" in setup.decoding.model_fields_set or not setup.sending.budgeted
+    limit = setup.decoding.max_tokens if is_written else None
+    turns = turns_of(prompts, limit, are_ours=setup.prompts.sets == (SHIPPED_TRAFFIC,))
+    most = users or max(launcher.users, *(turn.users for turn in turns))
+    return WalkLimits(turns=turns, longest_reply=limit, depth=depth, users=most)

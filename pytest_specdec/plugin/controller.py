@@ -1,21 +1,91 @@
-"""Under xdist: give each worker its share of a host, and keep what the workers send."""
+"""Under xdist: share out the groups and the hosts, and keep what the workers send.
+
+Two things that we need of xdist have no hook. A test pins both.
+"""
 
 import threading
 from collections import Counter
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import count
 from typing import Any
 
 import pytest
+from xdist.scheduler import LoadScopeScheduling
 
 from pytest_specdec.errors import SpecdecError
-from pytest_specdec.plugin import xdist_private
-from pytest_specdec.plugin.owner import Owner
-from pytest_specdec.plugin.scheduler import GroupScheduling
-from pytest_specdec.plugin.settings import options_from, suite_from
+from pytest_specdec.plugin.owner import Owner, options_from, suite_from
 from pytest_specdec.shell import inert
 
 _FILE_CALLS = ("read", "write", "append", "names", "remove")
+
+
+def send_paths_as_they_are(config: pytest.Config) -> None:
+    """Without rsync, xdist refuses to send a remote worker any argument that is a path."""
+    patch = pytest.MonkeyPatch()
+    patch.setattr("xdist.workermanage.make_reltoroot", lambda _, args: args)
+    config.add_cleanup(patch.undo)
+
+
+def survive_next_replacement(
+    config: pytest.Config, on_failure: Callable[[Exception], bool]
+) -> None:
+    """xdist replaces a lost worker, and aborts the run when its host doesn't answer.
+
+    `on_failure` says whether to go on.
+    """
+    distributor: Any = config.pluginmanager.get_plugin("dsession")
+
+    def replace_or_not(node: Any) -> None:
+        del distributor._clone_node
+        try:
+            distributor._clone_node(node)
+        except Exception as problem:  # execnet's errors share no base class
+            if not on_failure(problem):
+                distributor.shouldstop = "every worker was lost"
+
+    distributor._clone_node = replace_or_not
+
+
+class GroupScheduling(LoadScopeScheduling):  # type: ignore[misc]
+    collection: list[str] | None
+
+    def __init__(self, config: pytest.Config, groups: Mapping[str, str]) -> None:
+        """`groups` maps a test to its group. The workers fill it in as they collect."""
+        super().__init__(config)
+        self._groups = groups
+
+    def _split_scope(self, nodeid: str) -> str:
+        return self._groups.get(nodeid, nodeid)
+
+    def schedule(self) -> None:
+        """Idle workers stay until the end, to take over from one that is lost."""
+        if self.collection is None and self._check_nodes_have_same_collection():
+            self.collection = list(next(iter(self.registered_collections.values())))
+            for test in self.collection:
+                self.workqueue.setdefault(self._split_scope(test), {})[test] = False
+        for node in self.nodes * 2:  # a worker holds its last test back until it has another
+            self._reschedule(node)
+
+    def _reschedule(self, node: Any) -> None:
+        """A busy worker is promised no second group."""
+        is_idle = self._pending_of(self.assigned_work[node]) <= 1
+        if self.workqueue and is_idle and node in self.registered_collections:
+            super()._reschedule(node)
+
+    def remove_node(self, node: Any) -> Any:
+        """The test that it was running is run again only if it is marked as pending."""
+        for tests in self.assigned_work[node].values():
+            if running := next((test for test, done in tests.items() if not done), None):
+                tests[running] = True
+                unfinished = self.assigned_work.pop(node).items()
+                self.workqueue.update((s, own) for s, own in unfinished if not all(own.values()))
+                return running
+        return super().remove_node(node)
+
+    def mark_test_pending(self, item: str) -> None:
+        self.workqueue.setdefault(self._split_scope(item), {})[item] = False
+        self.schedule()
 
 
 def _host(spec: Any) -> str:
@@ -42,7 +112,7 @@ class Controller:
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
         self._workers_on.update(map(_host, specs))
         if not (self._config.getoption("rsyncdir", None) or self._config.getini("rsyncdirs")):
-            xdist_private.send_paths_as_they_are(self._config)
+            send_paths_as_they_are(self._config)
 
     def pytest_xdist_make_scheduler(self) -> GroupScheduling:
         self._scheduler = GroupScheduling(self._config, self._groups)
@@ -84,7 +154,7 @@ class Controller:
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         self._places.pop(node, None)
         if error and not node.gateway.spec.popen:
-            xdist_private.survive_next_replacement(self._config, self._go_on_without)
+            survive_next_replacement(self._config, self._go_on_without)
 
     def _go_on_without(self, problem: Exception) -> bool:
         self._owner.screen.say(f"specdec: going on without that worker ({problem})")

@@ -11,7 +11,7 @@ import pytest
 if TYPE_CHECKING:
     from pytest_specdec.analysis.cell.parts import CellResult
     from pytest_specdec.analysis.change.gate_rule import GateCell
-    from pytest_specdec.measure.pool import ServerPool
+    from pytest_specdec.measure.servers import ServerPool
     from pytest_specdec.plugin.runner import Runner
     from pytest_specdec.plugin.verdicts import Comparison, GateVerdict
     from pytest_specdec.suite import Cell

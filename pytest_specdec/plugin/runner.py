@@ -13,7 +13,7 @@ from pytest_specdec.campaigns import DEFAULT_CAMPAIGN
 from pytest_specdec.errors import InternalError, SpecdecError, explained
 from pytest_specdec.plugin import options
 from pytest_specdec.plugin.link import Link
-from pytest_specdec.plugin.settings import options_from, suite_from
+from pytest_specdec.plugin.owner import options_from, suite_from
 from pytest_specdec.shell import inert
 from pytest_specdec.suite import Cell, cells_of
 
@@ -162,7 +162,7 @@ class Runner:
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         """Shows progress past pytest's capture. An error that stops everything is told once."""
-        from pytest_specdec.measure.progress import logged_to
+        from pytest_specdec.screen import logged_to
 
         capture = self._config.pluginmanager.get_plugin("capturemanager")
         if self._error is None:

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any, Literal
 
 from pytest_specdec.cache import digest
-from pytest_specdec.prompts.routes import CHAT, COMPLETIONS
+from pytest_specdec.prompts.recorded import CHAT, COMPLETIONS
+from pytest_specdec.records.index import ServerCounts
 from pytest_specdec.records.replies import GREEDY
-from pytest_specdec.records.traffic import ServerCounts
 
 _BETWEEN_OBJECTS = b"}, {"
 

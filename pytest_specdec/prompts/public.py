@@ -6,10 +6,9 @@ from pathlib import Path
 import httpx
 
 from pytest_specdec.cache import cache_dir, cached, download, file_sha256
-from pytest_specdec.errors import PromptError
+from pytest_specdec.errors import PromptError, remedy
 from pytest_specdec.prompts.files import PromptFile, read_prompt_file
 from pytest_specdec.prompts.sampling import sample
-from pytest_specdec.remedies import remedy
 
 DEEPSPEC_URL = (
     "https://raw.githubusercontent.com/deepseek-ai/DeepSpec/"

@@ -1,16 +1,30 @@
-"""What a log tells of a request beside its text: its route, its times and its reply's length."""
+"""What a recording tells of a request beside its text: its route, its times and its counts."""
 
 import dataclasses
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError, model_validator
 
-from pytest_specdec.prompts.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
-from pytest_specdec.records.traffic import ServerCounts
+from pytest_specdec.records.index import ServerCounts
 
+CHAT = ""
+COMPLETIONS = "/v1/completions"
+MESSAGES = "/v1/messages"
+RESPONSES = "/v1/responses"
+_BY_ENDING = {
+    "/chat/completions": CHAT,
+    COMPLETIONS: COMPLETIONS,
+    MESSAGES: MESSAGES,
+    "/responses": RESPONSES,
+}
 COLUMN = "recorded"
 _COUNTS = (("usage", "completion_tokens"), ("usage", "output_tokens"), ("timings", "predicted_n"))
 _WRAPPERS = ("response", "body")  # of logs, batch results and a stream's last event
+
+
+def route_of(path: str) -> str | None:
+    """None if its requests can't be read. A proxy may put a prefix before a route."""
+    return next((route for end, route in _BY_ENDING.items() if path.endswith(end)), None)
 
 
 class Recorded(BaseModel):

@@ -9,9 +9,8 @@ from typing import Any
 
 from pytest_specdec.prompts.anthropic import as_openai, is_anthropic, without_stamp
 from pytest_specdec.prompts.prompt import Prompt, in_pieces
-from pytest_specdec.prompts.recorded import take_recorded
+from pytest_specdec.prompts.recorded import CHAT, COMPLETIONS, MESSAGES, RESPONSES, take_recorded
 from pytest_specdec.prompts.responses import responses_as_chat
-from pytest_specdec.prompts.routes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 TEXT_KEYS = ("prompt", "turns", "messages", "conversations", "instruction", "question")
 ID_KEYS = ("id", "question_id", "custom_id")

@@ -9,7 +9,8 @@ from pytest_specdec.errors import PromptError
 from pytest_specdec.prompts.files import PromptFile, read_prompt_file
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.prompts.public import BENCHMARKS, SPEED_BENCH, read_benchmark, read_speed_bench
-from pytest_specdec.prompts.sampling import grouped, stratified_order
+from pytest_specdec.prompts.sampling import stratified_order
+from pytest_specdec.records.index import grouped
 from pytest_specdec.resources import FIXTURES
 
 SHIPPED = ("starter", "agent", "edit-and-prose")

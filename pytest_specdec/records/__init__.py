@@ -1,6 +1,5 @@
 """What a measurement leaves behind. `measure` makes these, `store` keeps, `analysis` reads."""
 
-from pytest_specdec.records.asked import Asked
 from pytest_specdec.records.audits import (
     Audit,
     Calibration,
@@ -9,10 +8,27 @@ from pytest_specdec.records.audits import (
     Draws,
     Fork,
 )
+from pytest_specdec.records.baselines import (
+    GatePoint,
+    GateRule,
+    Reference,
+    StoredBaseline,
+    StoredCell,
+)
 from pytest_specdec.records.findings import Coverage, Finding
-from pytest_specdec.records.gates import GatePoint, GateRule, Reference, StoredBaseline, StoredCell
-from pytest_specdec.records.index import Axes, Entry, Rival, Thresholds
-from pytest_specdec.records.key import RunKey
+from pytest_specdec.records.index import (
+    Asked,
+    Axes,
+    Costs,
+    Diversity,
+    Entry,
+    Latencies,
+    Rival,
+    Selection,
+    ServerCounts,
+    Thresholds,
+    Turn,
+)
 from pytest_specdec.records.replies import (
     SENTINEL_TOK_PER_S,
     Failure,
@@ -22,9 +38,7 @@ from pytest_specdec.records.replies import (
     Sampling,
     Usage,
 )
-from pytest_specdec.records.runs import Hardware, Launch, ModelFile, Run, RunConfig
-from pytest_specdec.records.traffic import ServerCounts, Turn
-from pytest_specdec.records.workloads import Costs, Diversity, Latencies, Selection
+from pytest_specdec.records.runs import Hardware, Launch, ModelFile, Run, RunConfig, RunKey
 
 __all__ = [
     "SENTINEL_TOK_PER_S",

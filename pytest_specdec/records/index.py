@@ -1,15 +1,101 @@
-"""The index of a results folder: each cell, and the runs that answer it."""
+"""The index of a results folder: each cell, what was asked of it, and the runs that answer it."""
 
 import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+from pytest_specdec.records.baselines import GateRule
 from pytest_specdec.records.findings import Coverage, Finding
-from pytest_specdec.records.gates import GateRule
-from pytest_specdec.records.traffic import Turn
-from pytest_specdec.records.workloads import Costs, Selection
 
+CHARS_PER_TOKEN = 3.5  # where no server has counted
+LONGEST_REPLY = 4096  # tokens, where nothing else limits one
+# The variants of requests that are no turn of the traffic. Only earlier releases sent the last two.
+EXTRAS = ("depth", "users", "threads", "inside", "whole")
+_T = TypeVar("_T")
 EDITION = 4  # of the method. A cell from an earlier one is migrated as it is read.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ServerCounts:
+    """Of a recorded request, under llama-server's names."""
+
+    prompt_n: int
+    predicted_n: int
+    cache_n: int = 0
+    draft_n: int = 0
+    draft_n_accepted: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Turn:
+    """One request. Sizes are in characters, since planning asks no server."""
+
+    prompt: str
+    size: int
+    domain: str = "general"
+    is_later: bool = False  # than the first of its conversation
+    is_ours: bool = False  # and not the user's, so it counts only if it ran
+    shared: int = 0  # with the request before it and its reply, which a server has cached
+    reply_size: int | None = None  # as the next turn's history shows it
+    reply_tokens: int | None = None  # as recorded
+    recorded: ServerCounts | None = None
+    limit: int | None = None  # of its reply, in tokens
+    users: int = 1  # whose requests were open at the same time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diversity:
+    """Mean pairwise similarity of one category's chosen prompts, and of random draws."""
+
+    category: str
+    pool: int
+    chosen: int
+    diverse: float
+    random: float
+    random_sd: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    categories: list[Diversity]
+    subsets: dict[str, list[str]]  # "diverse" and "look-alike" -> prompt ids
+    similarity: dict[str, float]  # of those, and of "whole"
+
+
+@dataclass(frozen=True)
+class Latencies:
+    ms: dict[int, float]  # for one pass over so many tokens
+    generated: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    """What the batch-size model needs."""
+
+    target_ms: dict[int, float]
+    draft_ms: dict[int, float]
+    target_bytes: int
+    target_weights: int
+    draft_bytes: int
+    draft_weights: int
+    bandwidth_gb_s: float | None
+    compute_tflops: float | None
+    generated: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asked:
+    verb: str = ""  # specdec's subcommand; none under pytest
+    options: list[list[str]] = field(default_factory=list)  # each with its value; keys are hidden
+    commands: list[list[str]] = field(default_factory=list)  # the servers', after --
+    budget: float | None = None  # seconds
+    folder: str | None = None  # of the results, from where it was typed
+    session: str = ""
+
+    def value(self, name: str) -> str | None:
+        return next((option[-1] for option in reversed(self.options) if option[0] == name), None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,3 +232,10 @@ class Conclusion:
 @dataclass(frozen=True, kw_only=True)
 class Entry(Conclusion, Question, Axes):
     """A cell of the suite, and the runs that answer it."""
+
+
+def grouped(items: Iterable[_T], key: Callable[[_T], str]) -> dict[str, list[_T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)

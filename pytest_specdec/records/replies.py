@@ -1,4 +1,4 @@
-"""A server's reply to one request, or its failure to give one."""
+"""A server's reply to one request, or its failure to give one, live or in its log."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -221,3 +221,20 @@ class Failure:
     @property
     def is_incident(self) -> bool:
         return self.cause in ("crash", "hang", "retried")
+
+
+class LoggedRequest(NamedTuple):
+    record: Record
+    model: str  # empty if the log doesn't go back to its loading
+    has_drafter: bool  # a model, which unlike a lookup drafts for any text
+
+
+class Crash(NamedTuple):
+    line: int
+    text: str
+
+
+class Silence(NamedTuple):
+    """Why the log would have no requests. It comes last."""
+
+    cause: str  # ends with the remedy

@@ -1,14 +1,16 @@
 """A run: one server configuration, and all that was recorded of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any
 
+from pytest_specdec.cache import digest
 from pytest_specdec.records.audits import Audit, Calibration, Fork
 from pytest_specdec.records.findings import Coverage, Finding
 from pytest_specdec.records.replies import Failure, Record
 from pytest_specdec.registry import DEFAULT_ENGINE
 
 UNIDENTIFIED = "unidentified"  # the fingerprint of a server that can change unseen
+KEY_VERSION = 2
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,6 +21,7 @@ class Launch:
     generated: int = 0
     token_ms: float | None = None  # roughly, as it warmed up
     system_info: str = ""
+    cpu_features: list[str] | None = None  # that the build uses, where it tells
     k_limit: int | None = None  # the draft length that the server said it would use
     ctx: int | None = None  # of one slot, as the server told it
     slots: int | None = None  # requests that it serves at once
@@ -146,3 +149,42 @@ LINE_FILES: dict[type, tuple[str, str]] = {
     Finding: ("findings.jsonl", "findings"),
     Coverage: ("coverage.jsonl", "coverages"),
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunKey:
+    """A field at its default is left out of the digest, so adding one orphans no run."""
+
+    target: str
+    build: str
+    models: list[list[str]]  # the hashes of the target's files, then the drafter's
+    arguments: list[str]
+    prompts: str
+    hardware: Hardware
+    decoding: dict[str, Any] = field(default_factory=dict)  # where it isn't the default
+    insists_on: list[str] = field(default_factory=list)  # over the requests' or server's own
+    drafter: str | None = None
+    purpose: str | None = None
+    raw: bool = False
+    concurrency: int | None = None
+    named_files: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def digest(self) -> str:
+        return digest([KEY_VERSION, canonical(self)])
+
+
+def canonical(value: Any) -> Any:
+    """As JSON values, without the fields that are at their defaults."""
+    if is_dataclass(value):
+        defaults = {
+            f.name: f.default if f.default_factory is MISSING else f.default_factory()
+            for f in fields(value)
+            if not f.metadata.get("derived")
+        }
+        own = {name: getattr(value, name) for name in defaults}
+        return {name: canonical(v) for name, v in own.items() if v != defaults[name]}
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", exclude_defaults=True)
+    return [canonical(item) for item in value] if isinstance(value, list | tuple) else value

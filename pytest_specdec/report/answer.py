@@ -138,10 +138,6 @@ def sentences(*parts: str | None) -> str:
     return " ".join(filter(None, parts))
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
-
-
 def tokens_words(count: int) -> str:
     return f"{count / 1000:.0f}k" if count >= 10_000 else f"{count:,}"
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.summary import Summary
+from pytest_specdec.kinds import kind_named
 from pytest_specdec.records import ModelFile, Record
 from pytest_specdec.records.replies import GREEDY
 from pytest_specdec.report.answer import Answer
@@ -19,7 +20,6 @@ from pytest_specdec.report.tables.study import main_campaign, named, study_table
 from pytest_specdec.report.tables.table import Column, Table, table
 from pytest_specdec.report.tables.workloads import workload_tables
 from pytest_specdec.shell import command_line
-from pytest_specdec.suite.kinds import kind_named
 
 _CELLS, _TOKENS = 3, 320
 Author = Literal["drafted", "target", "rejected"]  # the last is the target's, in place of a draft

@@ -19,7 +19,7 @@ from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.change.drift import by_cell, levels
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.analysis.summary import GateResult, Summary
-from pytest_specdec.prompts.sampling import grouped
+from pytest_specdec.records.index import grouped
 from pytest_specdec.report.tables.study import domains_of, main_campaign
 from pytest_specdec.report.tables.workloads import KChoice, k_choices
 

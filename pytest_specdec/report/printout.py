@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.change.two_folders import TwoFolders
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.campaigns import CAMPAIGNS
 from pytest_specdec.report.answer import Answer
 from pytest_specdec.report.answers.cells import case_sentence, cell_sentence
+from pytest_specdec.report.answers.compare import compare_answer, compare_table
 from pytest_specdec.report.answers.gate import gate_table
 from pytest_specdec.report.answers.ranking import answers
 from pytest_specdec.report.answers.warnings import notes_for
@@ -87,3 +89,11 @@ def _sentences(cell: CellResult) -> str:
     if cell.losslessness and cell.losslessness.cases:
         lines.append(wrapped(f"{case_sentence(cell.losslessness.cases[0])}.", "  Worst case: "))
     return "\n".join(lines)
+
+
+def comparison_text(comparison: TwoFolders, detail: bool) -> str:
+    answer = compare_answer(comparison)
+    rows = compare_table(comparison).without("campaign")
+    return "\n\n".join(
+        [as_text(answer, in_full=True), *([shown(rows)] if detail and rows.rows else [])]
+    )

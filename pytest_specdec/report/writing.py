@@ -4,9 +4,11 @@ import re
 
 from pytest_specdec.abilities import Repeats
 from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.change.two_folders import TwoFolders
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.registry import engine_module
 from pytest_specdec.report.answers.cells import WORST_CASE, WORST_CASE_SCRIPT
+from pytest_specdec.report.answers.compare import compare_answer, compare_table
 from pytest_specdec.report.answers.ranking import answers
 from pytest_specdec.report.exports import ci
 from pytest_specdec.report.exports.documents import gate_document, summary_document, versus_document
@@ -80,3 +82,15 @@ def _write_worst_case(cell: CellResult, store: Store) -> None:
         store.save_beside(run, WORST_CASE, request)
         script = engine.how_to_repeat(cell.config, f"@{store.path_beside(run, WORST_CASE)}")
         store.files.write(store.path_beside(run, WORST_CASE_SCRIPT), script.encode())
+
+
+def write_comparison(comparison: TwoFolders, store: Store) -> None:
+    store.save("compare.json", comparison)
+    answer = compare_answer(comparison)
+    page = Page(
+        title="Two runs side by side",
+        answers=[answer],
+        files=["compare.json"],
+        tables=[compare_table(comparison)],
+    )
+    store.files.write("compare.html", as_html(page).encode())

@@ -8,8 +8,7 @@ from typing import Protocol
 
 from filelock import FileLock, Timeout
 
-from pytest_specdec.errors import StoreError
-from pytest_specdec.remedies import remedy
+from pytest_specdec.errors import StoreError, remedy
 from pytest_specdec.store import privacy
 
 

@@ -10,14 +10,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from pytest_specdec.analysis.basis.sample import lost_prompts, paired
-from pytest_specdec.analysis.cell.result import runs_of
-from pytest_specdec.analysis.faults.damage import LoadRun
 from pytest_specdec.cache import digest
 from pytest_specdec.keys import hidden, hidden_digest, shown_option, shown_urls, shown_variables
 from pytest_specdec.records import Asked, Entry, Record, Run, RunConfig, RunKey, Sampling
 from pytest_specdec.records.index import EDITION
-from pytest_specdec.records.key import canonical
+from pytest_specdec.records.pairs import LoadRun, lost_prompts, paired, runs_of
+from pytest_specdec.records.runs import canonical
 from pytest_specdec.registry import engine_module
 from pytest_specdec.shell import runnable_line, split_words
 from pytest_specdec.store.files import Files
@@ -120,7 +118,13 @@ def migrated_run(run: Run, files: Files) -> Run:
     if run.config.edition == EDITION:
         return run
     run = _with_sliced_tokens(_with_command_and_samplers(run), files)
-    return replace(run, records=[*map(_with_origin, run.records)])
+    launches = [
+        replace(own, cpu_features=engine_module(run.config.engine).cpu_features(own.system_info))
+        if own.system_info
+        else own
+        for own in run.launches
+    ]
+    return replace(run, records=[*map(_with_origin, run.records)], launches=launches)
 
 
 def _with_sliced_tokens(run: Run, files: Files) -> Run:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Literal
 
 from pytest_specdec.campaigns import VERSUS
+from pytest_specdec.errors import remedy
+from pytest_specdec.kinds import Kind
 from pytest_specdec.records.index import Axes, flag_labels, joined
-from pytest_specdec.remedies import remedy
-from pytest_specdec.suite.kinds import Kind
 from pytest_specdec.suite.schema import OWN, Decoding, Prompts
 
 Varied = tuple[tuple[str, str], ...]  # a flag, and its value here

@@ -1,13 +1,19 @@
-"""Expand a suite's axes into cells. A new axis is one more factor here, and a field of Axes."""
+"""Expand a suite's axes into each campaign's cells.
+
+A new axis is one more factor here, and a field of Axes.
+"""
 
 import difflib
-from collections.abc import Iterator
-from dataclasses import fields, replace
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from itertools import islice, product
-from typing import Literal
+from typing import Literal, Protocol, runtime_checkable
 
+from pytest_specdec.campaigns import CAMPAIGNS
 from pytest_specdec.errors import SuiteError
+from pytest_specdec.kinds import UNKNOWN, chain_of, kind_named
 from pytest_specdec.registry import engine_module
 from pytest_specdec.suite.cells import (
     Cell,
@@ -19,8 +25,6 @@ from pytest_specdec.suite.cells import (
     Varied,
     words_of,
 )
-from pytest_specdec.suite.flags import meaning_of
-from pytest_specdec.suite.kinds import UNKNOWN, chain_of, kind_named
 from pytest_specdec.suite.schema import OWN, CampaignTable, Drafter, Prompts, Suite, Target
 
 MAX_CELLS = 5000
@@ -37,6 +41,28 @@ _AS_TYPED = Speculation(
     as_typed=True,
 )
 Ks = tuple[int | Literal["server"], ...] | None
+_LENGTH_BUCKETS = tuple(1024 * 2**power for power in range(6))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meaning:
+    of_target: tuple[str, ...] = ()  # those that also change a server with no drafter
+    rest: tuple[str, ...] = ()  # all but the kinds
+    kinds: tuple[str, ...] = ()
+    k: int | None = None
+    p_min: float | None = None
+
+
+@runtime_checkable
+class ReadsFlags(Protocol):
+    """An ability of an engine's module. It gives a baseline the flags that it must share."""
+
+    def meaning_of(self, args: Sequence[str]) -> Meaning: ...
+
+
+def meaning_of(engine: str, args: Sequence[str]) -> Meaning:
+    module = engine_module(engine)
+    return module.meaning_of(args) if isinstance(module, ReadsFlags) else Meaning(rest=tuple(args))
 
 
 def grid(suite: Suite, campaign: str, table: str, ks: Ks) -> list[Cell]:
@@ -176,3 +202,73 @@ def _drafter_cells(baseline: Cell, drafter: Drafter, ks: Ks, engine: str) -> Ite
                 min_alpha=drafter.min_alpha,
                 max_alpha_be=drafter.max_alpha_be,
             )
+
+
+def workload_cells(suite: Suite) -> Iterator[Cell]:
+    settings = suite.workload
+    for experiment in settings.experiments:
+        ks = settings.k
+        if experiment == "concurrency":
+            ks = settings.concurrency_k or ks
+        cells = [replace(c, experiment=experiment) for c in grid(suite, "workload", "workload", ks)]
+        if experiment == "synthetic":
+            for cell in cells:
+                yield replace(cell, setup=replace(cell.setup, synthetic_seeds=settings.seeds))
+        elif experiment == "concurrency":
+            for users, cell in product(settings.concurrency, cells):
+                yield replace(cell, setup=replace(cell.setup, concurrency=users))
+        elif experiment == "length":
+            for length, cell in product(settings.lengths or _LENGTH_BUCKETS, cells):
+                yield _at_length(cell, length, asked_for=bool(settings.lengths))
+        else:
+            yield from cells
+
+
+def _at_length(cell: Cell, length: int, asked_for: bool) -> Cell:
+    decoding = cell.setup.decoding
+    needed = length + decoding.max_tokens
+    absent = None
+    if not asked_for and needed > decoding.ctx:
+        absent = (
+            f"{length} tokens and a reply need more than the suite's context of {decoding.ctx}. "
+            "List the bucket in [workload] lengths to run it."
+        )
+    decoding = decoding.model_copy(update={"ctx": needed})
+    setup = replace(cell.setup, decoding=decoding, input_length=length, absent=absent)
+    return replace(cell, setup=setup, absent=absent or cell.absent)
+
+
+def cells_of(suite: Suite, campaign: str) -> list[Cell]:
+    """A campaign's cells, each baseline before the cells that are compared with it."""
+    if campaign not in CAMPAIGNS:
+        raise SuiteError(f"There is no campaign {campaign!r}. Use one of: {', '.join(CAMPAIGNS)}.")
+    own = CAMPAIGNS[campaign]
+    if own.table == "workload":
+        cells = list(workload_cells(suite))
+    else:
+        cells = grid(suite, campaign, own.table, getattr(suite, own.table).k or own.k)
+    for cell_id, count in Counter(cell.id for cell in cells).items():
+        if count > 1:
+            raise SuiteError(
+                f"duplicate cell id {cell_id}. Give each target and drafter its own name, "
+                "and list each quant, k and p_min once."
+            )
+    return cells
+
+
+def all_cells(suite: Suite) -> list[Cell]:
+    return [cell for campaign in CAMPAIGNS for cell in cells_of(suite, campaign)]
+
+
+def matching(cells: list[Cell], words: tuple[str, ...]) -> list[Cell]:
+    """Those whose id is one of the words, or holds one that is no id."""
+    exact = [cell for cell in cells if cell.id in words]
+    partial = [word.lower() for word in words if all(word != cell.id for cell in exact)]
+    chosen = [
+        c for c in cells if not words or c in exact or any(w in c.id.lower() for w in partial)
+    ]
+    if not chosen:
+        raise SuiteError(
+            f"No cell has {' or '.join(words)} in its id. Ids are like {cells[-1].id}."
+        )
+    return chosen

@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
+from pytest_specdec.kinds import kind_named
 from pytest_specdec.registry import ANY_SERVER, DEFAULT_ENGINE, engine_of
 from pytest_specdec.shell import split_words
-from pytest_specdec.suite.kinds import kind_named
 
 SERVER_DEFAULT = "server"
 OWN = "own"  # the drafter of the user's own command, and as a `model`, the file that it names

@@ -16,9 +16,9 @@ import numpy as np
 
 from pytest_specdec.deadline import longest_wait
 from pytest_specdec.engine import Description, Identity, Launcher
-from pytest_specdec.jobs.tune_grid import DEFAULT_K
+from pytest_specdec.jobs.tuning.grid import DEFAULT_K
+from pytest_specdec.kinds import kind_named
 from pytest_specdec.records import Launch, Reply
-from pytest_specdec.suite.kinds import kind_named
 from tests.support.lab import flat
 
 CHARS = 4  # in a token

@@ -20,8 +20,7 @@ from click.testing import CliRunner
 
 from pytest_specdec.cli import main
 from pytest_specdec.engines.llamacpp.client import Client
-from pytest_specdec.jobs.job import open_job
-from pytest_specdec.jobs.options import Options
+from pytest_specdec.jobs.job import Options, open_job
 from pytest_specdec.jobs.publish import conclude_run
 from pytest_specdec.jobs.session import Session
 from pytest_specdec.machine.process import ServerProcess

@@ -11,7 +11,7 @@ import numpy as np
 from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted
 from pytest_specdec.prompts.public import BENCHMARKS
 from pytest_specdec.suite import cells_of, load_suite
-from pytest_specdec.suite.loading import published_figures
+from pytest_specdec.suite.files import published_figures
 from tests.support.lab import write_gguf, write_standin
 from tests.support.truth import population
 

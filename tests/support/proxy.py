@@ -6,7 +6,7 @@ import sys
 
 import httpx
 
-from pytest_specdec.engines.llamacpp.stream import read_stream
+from pytest_specdec.engines.llamacpp.replies import read_stream
 from pytest_specdec.machine.process import free_port
 from tests.support.standin import serve, stream_body
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from pytest_specdec.cache import cache_dir, cached, file_sha256
 from pytest_specdec.engines.llamacpp.locate import find_build, find_quantizer
-from pytest_specdec.models.source import ModelSource
+from pytest_specdec.engines.llamacpp.models.source import ModelSource
 from pytest_specdec.suite.cells import ModelRef
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -8,13 +8,13 @@ from itertools import product
 
 import numpy as np
 
-from pytest_specdec.analysis.basis.paired_times import PairedTimes
+from pytest_specdec.analysis.basis.intervals import PairedTimes
 from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.change.changes import Changes
 from pytest_specdec.analysis.change.gate_rule import judge_group
 from pytest_specdec.analysis.output.lossless import judge
 from pytest_specdec.analysis.speed.figures import cell_figures
-from pytest_specdec.jobs.tune_grid import DEFAULT_K
+from pytest_specdec.jobs.tuning.grid import DEFAULT_K
 from pytest_specdec.records import Audit, Calibration, Divergence, GateRule, Record
 from tests.support.lab import SOLO
 from tests.support.standin import play_rounds

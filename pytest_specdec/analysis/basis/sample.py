@@ -1,87 +1,21 @@
 """A cell's records beside its baseline's, as arrays with a row for each reply with a speed."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pytest_specdec.analysis.basis.intervals import Floats, Noise
-from pytest_specdec.records import Record, Run
-from pytest_specdec.records.replies import GREEDY
+from pytest_specdec.records import Record, Reply
+from pytest_specdec.records.pairs import Pair, has_speed, possible, usable
 
 LEAST_CACHE_LOSS = 8  # tokens; builds differ in whether a reply's last few are cached
-Pair = tuple[Record, Record]  # the cell's, the baseline's
 _UNLIKE_DRAFTS = 0.25
-
-
-def paired(run: Run, baseline: Run, with_greedy: bool = False) -> list[Pair]:
-    """One pair for each prompt that both timed in one block. A baseline pairs with itself."""
-    beside = {(record.block, record.prompt): record for record in baseline.records}
-    pairs = {
-        record.prompt: (record, other)
-        for record in run.records
-        if (other := beside.get((record.block, record.prompt)))
-        and (with_greedy or record.variant != GREEDY)
-    }
-    return list(pairs.values())
-
-
-def in_step(run: Run, other: Run) -> set[str]:
-    """The prompts that came after the same request on both servers, so that caches compare."""
-    ours, theirs = (
-        {
-            (before and before.prompt, record.prompt)
-            for before, record in pairwise([None, *own.records])
-            if record
-        }
-        for own in (run, other)
-    )
-    return {prompt for _, prompt in ours & theirs}
-
-
-def on_one_clock(pairs: Sequence[Pair]) -> list[Pair]:
-    """CPU times and ordinary ones don't add up. Where a gate has both, the first count."""
-    return [pair for pair in pairs if pair[0].one_core] or list(pairs)
-
-
-def possible(pairs: Sequence[Pair]) -> list[Pair]:
-    """Those whose times make sense, however short their replies are."""
-    return [pair for pair in pairs if not (pair[0].is_impossible or pair[1].is_impossible)]
-
-
-def usable(pairs: Sequence[Pair]) -> list[Pair]:
-    """Those that have a speed on both sides."""
-    return [pair for pair in pairs if _has_speed(pair)]
-
-
-def _has_speed(pair: Pair) -> bool:
-    return not (pair[0].is_sentinel or pair[1].is_sentinel)
-
-
-def lost_prompts(run: Run, pairs: Sequence[Pair]) -> dict[str, str]:
-    """Prompt id -> why it has no pair."""
-    kept = {record.prompt for record, _ in pairs}
-    lost = (f for f in run.failures if f.prompt and f.prompt not in kept and not f.is_incident)
-    return {failure.prompt: failure.cause for failure in lost}
-
-
-def exclusions(run: Run, pairs: Sequence[Pair]) -> dict[str, int]:
-    counts = Counter(lost_prompts(run, pairs).values())
-    counts["sentinel"] = len(pairs) - len(usable(pairs))
-    return dict(+counts)
-
-
-def lost_too_many(lost: int, prompts: int) -> bool:
-    return lost * 10 > prompts
-
-
-def shared_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
-    pairs = zip(ours, theirs, strict=False)
-    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(ours), len(theirs)))
+_LONGEST_PERIOD = 64  # tokens
+_LEAST_TOKENS = 24
+_LEAST_LAPS = 4  # fewer are what a list or a table looks like
 
 
 def conversation_of(record: Record) -> str:
@@ -108,7 +42,7 @@ class Sample:
     base_ttft_ms: Floats
     conversation: NDArray[Any]
     short: Sequence[Pair] = ()  # replies without a speed, whose prefill still takes time
-    # The luck of one launch, and for a replayed cell the error of its round time. Both scale
+    # The launch variance, and for a replayed cell the error of its round time. Both scale
     # many prompts' speeds at once, so more prompts don't average them away.
     launch_noise: Noise = field(default_factory=Noise)
     prediction_noise: Noise = field(default_factory=Noise)
@@ -116,7 +50,7 @@ class Sample:
 
     @classmethod
     def of(cls, pairs: Sequence[Pair]) -> "Sample":
-        short = [pair for pair in possible(pairs) if not _has_speed(pair)]
+        short = [pair for pair in possible(pairs) if not has_speed(pair)]
         pairs = usable(pairs)
 
         def column(value: Callable[[Record], Any], side: int = 0, kind: Any = float) -> Any:
@@ -222,3 +156,20 @@ class Sample:
 def squares_within(values: Floats, groups: NDArray[Any]) -> float:
     means = np.bincount(groups, values) / np.maximum(np.bincount(groups), 1)
     return float(((values - means[groups]) ** 2).sum())
+
+
+def loops(reply: Reply) -> bool:
+    """It ran into the limit while saying the same thing over and over."""
+    tokens = reply.tokens
+    if reply.stop != "limit" or len(tokens) < _LEAST_TOKENS:
+        return False
+    for period in range(1, min(_LONGEST_PERIOD, len(tokens) // _LEAST_LAPS) + 1):
+        if tokens[-1] == tokens[-1 - period]:
+            tail = tokens[-max(_LEAST_TOKENS, _LEAST_LAPS * period) :]
+            if tail[period:] == tail[:-period]:
+                return True
+    return False
+
+
+def without_loops(pairs: Sequence[Pair]) -> list[Pair]:
+    return [pair for pair in pairs if not loops(pair[0])]

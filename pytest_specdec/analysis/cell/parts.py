@@ -1,20 +1,93 @@
 """A cell's result, and the parts that it is made of besides its figures."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Literal
 
 from pytest_specdec.analysis.basis.intervals import Interval
-from pytest_specdec.analysis.cell.resources import Telemetry
-from pytest_specdec.analysis.cell.scope import Scope
 from pytest_specdec.analysis.cell.versus import Versus
-from pytest_specdec.analysis.faults.soundness import Soundness, soundness
+from pytest_specdec.analysis.faults.findings import Soundness, soundness
 from pytest_specdec.analysis.output.lossless import Losslessness
 from pytest_specdec.analysis.session.saving import AtDepth, AtUsers, Part, Saving, speedups_of
 from pytest_specdec.analysis.speed.cost_model import BestK
-from pytest_specdec.analysis.speed.figures import Figures
-from pytest_specdec.analysis.speed.thresholds import AgainstBound, Check, pays
+from pytest_specdec.analysis.speed.figures import AgainstBound, Check, Figures, pays
 from pytest_specdec.analysis.speed.workloads import Gap, Serving
-from pytest_specdec.records import Entry, Finding, Launch, Record, RunConfig
+from pytest_specdec.records import Entry, Finding, Launch, Record, Run, RunConfig
+from pytest_specdec.records.findings import IMAGES, SHARED_CONTEXT, SLEEP, Coverage
+
+_BUSY_SHARE = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Telemetry:
+    peak_vram_mib: float | None = None
+    peak_power_w: float | None = None
+    joules_per_token: float | None = None
+    peak_ram_mib: float | None = None
+    busy: bool = False
+    throttled: bool = False
+
+
+def telemetry_of(run: Run) -> Telemetry:
+    def peak(values: Iterable[float | None]) -> float | None:
+        return max((value for value in values if value is not None), default=None)
+
+    usages = [record.usage for record in run.records]
+    metered = [record for record in run.records if record.usage.energy_j is not None]
+    joules = sum(record.usage.energy_j or 0 for record in metered)
+    return Telemetry(
+        peak_vram_mib=peak(usage.vram_mib for usage in usages),
+        peak_power_w=peak(usage.power_w for usage in usages),
+        joules_per_token=joules / sum(r.token_count for r in metered) if joules else None,
+        peak_ram_mib=peak(usage.ram_mib for usage in usages),
+        busy=sum(usage.busy for usage in usages) > _BUSY_SHARE * len(usages),
+        throttled=any(usage.throttled for usage in usages),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    tokens: int = 0  # whose output was checked
+    depth: int = 0  # the longest context in which it was; 0 where the server doesn't tell
+    ctx: int | None = None
+    users: int = 1
+    untried: list[str] = field(default_factory=list)
+
+
+def scope_of(entry: Entry, run: Run) -> Scope:
+    """Of the replies whose output was checked, and of the seeded sequence."""
+    checked = {(own.block, own.prompt): own.checked for own in run.audits if not own.error}
+    records = [
+        (record, tokens)
+        for record in run.records
+        if (tokens := checked.get((record.block, record.prompt)))
+    ]
+    launch = run.launches[-1] if run.launches else Launch()
+    sequence = entry.coverage or Coverage(probes=0)
+    users = max([sequence.users, *(record.users for record, _ in records)])
+    features = [f"{launch.slots} users at once"] if (launch.slots or 1) > users else []
+    if not any(record.media for record in run.records):
+        features += [IMAGES if name == "vision" else name for name in launch.media]
+    features += [SLEEP] * bool(launch.sleeps_after_s) + [SHARED_CONTEXT] * launch.shares_context
+    depths = (record.depth + tokens for record, tokens in records if record.depth)
+    return Scope(
+        tokens=sum(tokens for _, tokens in records),
+        depth=max([sequence.depth, *depths]),
+        ctx=launch.ctx,
+        users=users,
+        untried=[name for name in (*features, *entry.turns_on) if name not in sequence.covered],
+    )
+
+
+def narrowest(scopes: Sequence[Scope]) -> Scope:
+    """What holds for all of them."""
+    shallowest = min(scopes, key=lambda scope: scope.depth)
+    return replace(
+        shallowest,
+        tokens=sum(scope.tokens for scope in scopes),
+        users=min(scope.users for scope in scopes),
+        untried=list(dict.fromkeys(name for scope in scopes for name in scope.untried)),
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +176,7 @@ class Workloads:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settled(Figures):
+class PublishedFigures(Figures):
     """What is taken of an entry's `settled`."""
 
     by_domain: dict[str, Figures]

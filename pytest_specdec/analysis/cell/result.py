@@ -6,24 +6,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pydantic import TypeAdapter
 
-from pytest_specdec.analysis.basis.sample import (
-    Pair,
-    Sample,
-    exclusions,
-    lost_too_many,
-    on_one_clock,
-    paired,
-    usable,
+from pytest_specdec.analysis.basis.sample import Sample, loops
+from pytest_specdec.analysis.cell.parts import (
+    CellResult,
+    PublishedFigures,
+    Status,
+    scope_of,
+    telemetry_of,
 )
-from pytest_specdec.analysis.cell.parts import CellResult, Settled, Status
-from pytest_specdec.analysis.cell.resources import Telemetry, telemetry_of
-from pytest_specdec.analysis.cell.scope import scope_of
-from pytest_specdec.analysis.cell.versus import Versus, unless_read_differently, versus
-from pytest_specdec.analysis.faults.damage import LoadRun, shortfall
+from pytest_specdec.analysis.cell.versus import Versus, saved_against, unless_read_differently
 from pytest_specdec.analysis.faults.findings import (
     BASELINE_DRAFTS,
     findings_of,
     may_draft_nothing,
+    shortfall,
 )
 from pytest_specdec.analysis.output import lossless
 from pytest_specdec.analysis.output.lossless import Losslessness
@@ -34,29 +30,25 @@ from pytest_specdec.analysis.speed.figures import (
     Figures,
     baseline_figures,
     cell_figures,
+    check_thresholds,
     lone_figures,
     without_draft_counts,
 )
-from pytest_specdec.analysis.speed.loops import loops
-from pytest_specdec.analysis.speed.thresholds import check_thresholds
 from pytest_specdec.analysis.speed.workloads import serving, synthetic_gaps
 from pytest_specdec.campaigns import VERSUS
+from pytest_specdec.kinds import is_ngram
 from pytest_specdec.records import Entry, Finding, Launch, Record, Run
-from pytest_specdec.records.kinds import is_ngram
-from pytest_specdec.records.traffic import EXTRAS
-
-__all__ = ["CellResult", "LoadRun", "Telemetry", "audited", "cell_result", "runs_of"]
-
-
-def runs_of(entry: Entry, load: LoadRun) -> tuple[Run, Run] | None:
-    """The cell's, and its baseline's."""
-    run = load(entry.run)
-    baseline = run and (
-        run
-        if entry.drafter is None or not run.config.baseline_run
-        else load(run.config.baseline_run)
-    )
-    return (run, baseline) if run and baseline else None
+from pytest_specdec.records.index import EXTRAS
+from pytest_specdec.records.pairs import (
+    LoadRun,
+    Pair,
+    exclusions,
+    lost_too_many,
+    on_one_clock,
+    paired,
+    runs_of,
+    usable,
+)
 
 
 def cell_result(entry: Entry, load: LoadRun) -> CellResult:
@@ -175,7 +167,7 @@ def _with_output(result: CellResult, run: Run, baseline: Run) -> CellResult:
 def _as_settled(result: CellResult) -> CellResult:
     if not result.entry.settled:
         return result
-    settled = vars(TypeAdapter(Settled).validate_python(result.entry.settled))
+    settled = vars(TypeAdapter(PublishedFigures).validate_python(result.entry.settled))
     settled["session"] = settled["session"] or result.session
     return replace(result, **settled)
 
@@ -186,7 +178,16 @@ def _versus(entry: Entry, run: Run, baseline: Run, load: LoadRun) -> Versus | No
         return None
     other_baseline = load(other.config.baseline_run) or other
     sides = (run, baseline) if other_baseline.name == baseline.name else (baseline, other_baseline)
-    return versus(entry.versus.id, run, other, audited(*sides)[0])
+    if not (saved := saved_against(entry, run, other)):
+        return None
+    output = audited(*sides)[0]
+    return Versus(
+        of=entry.versus.id,
+        time_saved=saved[0],
+        time_saved_ci=saved[1],
+        output=output.verdict,
+        reason=output.reason,
+    )
 
 
 def _loop_finding(prompts: list[str], total: int) -> Finding:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytest_specdec.analysis.basis.intervals import Interval
-from pytest_specdec.analysis.basis.sample import Pair, Sample, paired
+from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.output.lossless import Losslessness
+from pytest_specdec.analysis.session.saving import session_saving
 from pytest_specdec.analysis.speed.speedup import time_saved, wall_speedup
-from pytest_specdec.records import Run
+from pytest_specdec.records import Entry, Run
+from pytest_specdec.records.pairs import Pair, paired
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,17 +21,13 @@ class Versus:
     reason: str
 
 
-def versus(name: str, run: Run, other: Run, output: Losslessness) -> Versus | None:
-    if not len(sample := Sample.of([p for p in paired(run, other) if p[0].variant == "real"])):
-        return None
-    saved, interval = time_saved(*wall_speedup(sample))
-    return Versus(
-        of=name,
-        time_saved=saved,
-        time_saved_ci=interval,
-        output=output.verdict,
-        reason=output.reason,
-    )
+def saved_against(entry: Entry, run: Run, other: Run) -> tuple[float, Interval | None] | None:
+    """The time that `run` saves against any run that was timed beside it."""
+    if entry.traffic:
+        saving = session_saving(entry.traffic, run, other)
+        return (saving.time_saved, saving.time_saved_ci) if saving else None
+    sample = Sample.of([pair for pair in paired(run, other) if pair[0].variant == "real"])
+    return time_saved(*wall_speedup(sample)) if len(sample) else None
 
 
 def unless_read_differently(output: Losslessness, pairs: Sequence[Pair]) -> Losslessness:

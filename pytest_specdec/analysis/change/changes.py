@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_specdec.analysis.basis.intervals import Noise
-from pytest_specdec.analysis.basis.paired_times import LogRatio, PairedTimes
-from pytest_specdec.analysis.basis.sample import Pair, on_one_clock, possible, usable
+from pytest_specdec.analysis.basis.intervals import LogRatio, Noise, PairedTimes
 from pytest_specdec.analysis.change.threads import Threads
 from pytest_specdec.records import Record, StoredCell
+from pytest_specdec.records.pairs import Pair, on_one_clock, possible, usable
 
 _ENOUGH_STORED_LAUNCHES = 4  # to estimate the variance between them
 

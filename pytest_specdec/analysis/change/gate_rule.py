@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from statsmodels.stats.multitest import multipletests
+
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
-from pytest_specdec.analysis.basis.intervals import Interval, holm
-from pytest_specdec.analysis.basis.paired_times import WORST_LAUNCH_SHIFT, LogRatio
-from pytest_specdec.analysis.cell.scope import Scope
+from pytest_specdec.analysis.basis.intervals import WORST_LAUNCH_SHIFT, Interval, LogRatio
+from pytest_specdec.analysis.cell.parts import Scope
 from pytest_specdec.analysis.change.changes import Changes, Look
 from pytest_specdec.analysis.change.threads import Threads
 from pytest_specdec.records import Finding, GateRule
@@ -155,7 +156,7 @@ def _significant(
         p_values = [ratio.noise.chance_below(sign * ratio.value) for ratio in ratios.values()]
         # Acceptance has no timing noise, so it needs no alpha spending.
         alpha = level * (len(looks) / rule.cells if test == "acceptance" else share)
-        for name, rejected in zip(ratios, holm(p_values, alpha), strict=True):
+        for name, rejected in zip(ratios, _fallen(p_values, alpha), strict=True):
             if rejected and sign * ratios[name].change < -rule.tolerance:
                 moved[name].add(test)
     return moved
@@ -201,7 +202,7 @@ def _cause(
 def _scales_worse(look: Look, rule: GateRule) -> bool:
     """A clear loss with all threads, of which one thread shows less than half.
 
-    Now and then one launch is a fifth slower by luck, so two must each show the loss.
+    Now and then one launch is a fifth slower by chance, so two must each show the loss.
     """
     if look.threads is None or look.round_speed is None:
         return False
@@ -356,3 +357,10 @@ def _seems_threaded(with_threads: LogRatio, on_one: LogRatio) -> bool:
 def _interval(ratio: LogRatio) -> Interval | None:
     ends = ratio.noise.around_ratio(math.exp(ratio.value))
     return ends and (ends[0] - 1, ends[1] - 1)
+
+
+def _fallen(p_values: list[float], level: float) -> list[bool]:
+    """By Holm's test. statsmodels collects garbage at each call, so it is asked only if need be."""
+    if min(p_values, default=1) > level:
+        return [False] * len(p_values)
+    return list(multipletests(p_values, level, "holm")[0])

@@ -6,13 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Noise
-from pytest_specdec.analysis.basis.sample import Pair, Sample, on_one_clock, paired, usable
+from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.cell.parts import CellResult
-from pytest_specdec.analysis.cell.result import runs_of
-from pytest_specdec.analysis.faults.damage import LoadRun
 from pytest_specdec.cache import digest
 from pytest_specdec.known import LABELLED
 from pytest_specdec.records import Record, Reference, RunConfig, StoredCell
+from pytest_specdec.records.pairs import LoadRun, Pair, on_one_clock, paired, runs_of, usable
 
 _STORED_PROMPTS = 240
 _STORED_REPLIES = 24

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_specdec.analysis.basis.intervals import Noise
-from pytest_specdec.analysis.basis.paired_times import (
+from pytest_specdec.analysis.basis.intervals import (
     LAUNCH_SHIFT,
     WORST_LAUNCH_SHIFT,
     LogRatio,
+    Noise,
     PairedTimes,
 )
-from pytest_specdec.analysis.basis.sample import Pair
+from pytest_specdec.records.pairs import Pair
 
 _LEAST_ROUNDS = 8
 _Z = 1.96

@@ -3,15 +3,16 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-from pytest_specdec.analysis.basis.sample import Pair, in_step, lost_prompts, paired
-from pytest_specdec.analysis.faults.cache import cache_lost
-from pytest_specdec.analysis.faults.drafting import stops_being_accepted, stops_drafting
+from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
+from pytest_specdec.analysis.basis.sample import loops
 from pytest_specdec.analysis.faults.splits import Case, Split, only, splits, telling
-from pytest_specdec.analysis.speed.loops import loops
-from pytest_specdec.records import Entry, Failure, Finding, Run, RunConfig
-from pytest_specdec.records.kinds import is_ngram
+from pytest_specdec.analysis.faults.symptoms import cache_lost, stops_being_accepted, stops_drafting
+from pytest_specdec.kinds import is_ngram
+from pytest_specdec.records import Coverage, Entry, Failure, Finding, Run, RunConfig
+from pytest_specdec.records.pairs import LoadRun, Pair, in_step, lost_prompts, paired
 
 # A server waits for its turn for up to this many seconds, or this many of the other's requests.
 _PAUSE_S, _PAUSE_REQUESTS = 120, 10
@@ -176,3 +177,42 @@ def _damage(run: Run) -> Iterator[Finding]:
         yield Finding(
             "damaged", f"runs/{run.name}/{file} has {count} damaged lines, which are skipped."
         )
+
+
+def shortfall(entry: Entry, load: LoadRun) -> str | None:
+    """What a concluded cell lacks, with the file."""
+    for name, counts in entry.evidence.items():
+        now = run.line_counts if (run := load(name)) else {}
+        for file, count in counts.items():
+            if now.get(file, 0) < count:
+                return f"runs/{name}/{file} has {now.get(file, 0)} of its {count} lines"
+    return entry.lost
+
+
+@dataclass(frozen=True)
+class Soundness:
+    verdict: Literal["sound", "fault", "unproven"]
+    evidence: list[Evidence] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.verdict == "sound":
+            require_evidence(self.verdict, self.evidence)
+
+
+def soundness(coverage: Coverage | None, findings: Sequence[Finding]) -> Soundness:
+    if any(finding.fails for finding in findings):
+        return Soundness("fault")
+    if not (coverage and coverage.probes):
+        return Soundness("unproven")
+    fault = "a fault in a context of up to {}"
+    evidence = [
+        Evidence(
+            count=coverage.probes,
+            of="requests",
+            fault=fault,
+            smallest=coverage.depth,
+            unit="tokens",
+        )
+    ]
+    is_partial = any(finding.kind in ("unprobed", "unconfirmed") for finding in findings)
+    return Soundness("unproven" if is_partial else "sound", evidence)

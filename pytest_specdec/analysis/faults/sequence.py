@@ -11,10 +11,9 @@ from typing import Literal, cast
 
 from scipy.stats import fisher_exact
 
-from pytest_specdec.analysis.basis.sample import Pair
-from pytest_specdec.analysis.faults.drafting import ENOUGH_ACCEPTED, had_room
-from pytest_specdec.analysis.faults.memory import leak
+from pytest_specdec.analysis.faults.symptoms import ENOUGH_ACCEPTED, had_room, leak
 from pytest_specdec.records import Record
+from pytest_specdec.records.pairs import Pair
 
 _LEAST_REREAD = 16  # tokens; more than for the user's own turns, since two builds differ more
 _BY_CHANCE = 0.005  # at the most, that rounding changes so many more replies on one server

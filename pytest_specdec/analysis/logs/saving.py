@@ -9,16 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
-from pytest_specdec.analysis.basis.intervals import Floats, Noise
-from pytest_specdec.analysis.basis.paired_times import LAUNCH_SHIFT, WORST_LAUNCH_SHIFT
-from pytest_specdec.analysis.basis.sample import Pair
+from pytest_specdec.analysis.basis.intervals import LAUNCH_SHIFT, WORST_LAUNCH_SHIFT, Floats, Noise
 from pytest_specdec.analysis.logs.tally import has_speed
-from pytest_specdec.analysis.session.counts import Counts
-from pytest_specdec.analysis.session.curves import SHALLOW, Curve, bands, nearest_band
+from pytest_specdec.analysis.session.counts import SHALLOW, Counts, Curve, bands, nearest_band
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND, TimedReplies
 from pytest_specdec.analysis.session.prefill import Prefill, prefill_of
 from pytest_specdec.analysis.session.saving import AtDepth, Saving, saving_of
 from pytest_specdec.records import Record
+from pytest_specdec.records.pairs import Pair
 
 _P = TypeVar("_P", Saving, AtDepth)
 

@@ -4,9 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from pytest_specdec.analysis.faults.drafting import stops_being_accepted, stops_drafting
+from pytest_specdec.analysis.faults.symptoms import stops_being_accepted, stops_drafting
 from pytest_specdec.records import Finding, Record
-from pytest_specdec.records.logs import Crash, LoggedRequest
+from pytest_specdec.records.replies import Crash, LoggedRequest
 
 CRASH = "crash"
 _KEPT = 5000  # requests, at each end of the log

@@ -8,8 +8,8 @@ from typing import Literal
 from scipy.special import bdtrc
 
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
-from pytest_specdec.analysis.output import leads, partings, sampled
-from pytest_specdec.analysis.output.sampled import LEVEL, TestResult
+from pytest_specdec.analysis.output import statistics
+from pytest_specdec.analysis.output.statistics import LEVEL, TestResult
 from pytest_specdec.records import Audit, Calibration, Divergence, Fork
 
 _LEAST_NOISE = 0.05  # nats; a short calibration can miss the noise of a nearly exact target
@@ -133,12 +133,12 @@ def _tests(
     if found.noise and found.limit:
         yield _margin_test(_margins(audits), found.noise, found.limit, bool(_odds(audits)))
         draws = [audit.draws for audit in audits if audit.draws]
-        yield sampled.likelihood_test(draws, found.noise)
-        yield from (leads.lead_test(fork.overruled, found.noise) for fork in forks)
-    yield partings.parting_test(audits)
-    yield sampled.sign_test(_odds(audits))
+        yield statistics.likelihood_test(draws, found.noise)
+        yield from (statistics.lead_test(fork.overruled, found.noise) for fork in forks)
+    yield statistics.parting_test(audits)
+    yield statistics.sign_test(_odds(audits))
     for constrained in (False, True):
-        yield sampled.fork_test([fork for fork in forks if fork.constrained == constrained])
+        yield statistics.fork_test([fork for fork in forks if fork.constrained == constrained])
 
 
 def _margin_test(margins: list[float], noise: float, limit: float, is_sampled: bool) -> TestResult:
@@ -172,7 +172,7 @@ def _doubt(
         return "no replies were compared"
     if not found.divergences:
         return None
-    if partings.parted(audits):
+    if statistics.parted(audits):
         return (
             f"{found.diverged} of {found.prompts} replies differ, and this server gives no "
             "log-probabilities to tell a near-tie from a fault"
@@ -186,7 +186,7 @@ def _doubt(
             f"{differ}, and too few forks met a draft to tell lenient acceptance from rounding. "
             "Run it again, or at temperature 0"
         )
-    if sampled.parts_too_soon(audits, found.noise) and sampled.shares_seeds(forks):
+    if statistics.parts_too_soon(audits, found.noise) and statistics.shares_seeds(forks):
         return (
             f"{differ}, sooner than rounding explains, and no test found why. Give more or "
             "longer replies, and see that both servers have the same samplers"
@@ -199,13 +199,14 @@ def forks_lacking(kinds: Set[bool], forks: Sequence[Fork]) -> list[bool]:
     return [
         kind
         for kind in sorted(kinds)
-        if sampled.fork_test([fork for fork in forks if fork.constrained == kind]) == TestResult()
+        if statistics.fork_test([fork for fork in forks if fork.constrained == kind])
+        == TestResult()
     ]
 
 
 def _near_tie_words(found: Losslessness, audits: Sequence[Audit], forks: Sequence[Fork]) -> str:
     differ = f"{found.diverged} of {found.prompts} replies differ"
-    if not sampled.shares_seeds(forks):
+    if not statistics.shares_seeds(forks):
         return f"{differ}, since this server draws its own random numbers"
     if _odds(audits):
         return f"{differ}, as they do when rounding moves a random draw"

@@ -13,10 +13,8 @@ from numpy.typing import NDArray
 from scipy.optimize import nnls
 from scipy.stats import linregress
 
-from pytest_specdec.analysis.basis.intervals import Floats, Noise
-from pytest_specdec.analysis.basis.paired_times import LAUNCH_SHIFT, PairedTimes
-from pytest_specdec.analysis.session.counts import Counts
-from pytest_specdec.analysis.session.curves import Curve, bands, nearest_band
+from pytest_specdec.analysis.basis.intervals import LAUNCH_SHIFT, Floats, Noise, PairedTimes
+from pytest_specdec.analysis.session.counts import Counts, Curve, bands, nearest_band
 
 EXTRAPOLATED_BEYOND = 1.25  # times the deepest request
 _WHOLE = 0.9  # of a reply's length, from which the request that ran stands for it

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_specdec.analysis.basis.intervals import Floats, Noise
-from pytest_specdec.analysis.basis.paired_times import WORST_LAUNCH_SHIFT, PairedTimes
-from pytest_specdec.analysis.basis.sample import LEAST_CACHE_LOSS, Pair
-from pytest_specdec.analysis.session.counts import Counts
-from pytest_specdec.analysis.session.curves import Curve
+from pytest_specdec.analysis.basis.intervals import WORST_LAUNCH_SHIFT, Floats, Noise, PairedTimes
+from pytest_specdec.analysis.basis.sample import LEAST_CACHE_LOSS
+from pytest_specdec.analysis.session.counts import Counts, Curve
 from pytest_specdec.records import Record
+from pytest_specdec.records.pairs import Pair
 
 _CLEAR_LOSS = 0.75  # of what the session says could be cached, which is only an estimate
 _ALIKE = 0.7  # two numbers of tokens, so that the cost of a request weighs the same in both

@@ -8,24 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise
-from pytest_specdec.analysis.basis.paired_times import LAUNCH_SHIFT, PairedTimes
-from pytest_specdec.analysis.basis.sample import (
-    Pair,
-    in_step,
-    on_one_clock,
-    paired,
-    possible,
-    usable,
+from pytest_specdec.analysis.basis.intervals import (
+    LAUNCH_SHIFT,
+    Floats,
+    Interval,
+    Noise,
+    PairedTimes,
 )
-from pytest_specdec.analysis.session.counts import Counts, GuessedLengths, counts_of
-from pytest_specdec.analysis.session.curves import bands
+from pytest_specdec.analysis.basis.sample import loops, without_loops
+from pytest_specdec.analysis.session.counts import Counts, GuessedLengths, bands, counts_of
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND, ReplyTimes, TimedReplies
 from pytest_specdec.analysis.session.prefill import Prefill, prefill_of
-from pytest_specdec.analysis.speed.loops import loops, without_loops
 from pytest_specdec.analysis.speed.speedup import time_saved
 from pytest_specdec.records import Record, Run
-from pytest_specdec.records.traffic import Turn
+from pytest_specdec.records.index import Turn
+from pytest_specdec.records.pairs import Pair, in_step, on_one_clock, paired, possible, usable
 
 
 @dataclass(frozen=True, kw_only=True)

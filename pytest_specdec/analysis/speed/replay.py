@@ -8,8 +8,9 @@ from functools import lru_cache
 import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Noise
-from pytest_specdec.analysis.basis.sample import Pair, Sample, usable
+from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.records import Reply
+from pytest_specdec.records.pairs import Pair, usable
 
 MIN_PROBES = 4
 _SMALL_SAMPLE_INFLATION = 3  # of the variance, over the number of probes

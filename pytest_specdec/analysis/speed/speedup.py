@@ -7,8 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise
-from pytest_specdec.analysis.basis.paired_times import MIN_LAUNCHES, PairedTimes
+from pytest_specdec.analysis.basis.intervals import (
+    MIN_LAUNCHES,
+    Floats,
+    Interval,
+    Noise,
+    PairedTimes,
+)
 from pytest_specdec.analysis.basis.sample import Sample, conversation_of, squares_within
 
 LAUNCH_SIZE = 12

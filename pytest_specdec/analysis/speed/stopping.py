@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
-from pytest_specdec.analysis.basis.paired_times import MIN_LAUNCHES
+from pytest_specdec.analysis.basis.intervals import MIN_LAUNCHES
 from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.speed.replay import MIN_PROBES, Prediction, predict
 from pytest_specdec.analysis.speed.speedup import is_precise, next_launch_size, speedup
@@ -55,8 +55,10 @@ class Stopping(Generic[_S]):
         lacking = {cell: cell.lacking() for cell in measuring}
         wanted = sorted(set().union(*lacking.values()), key=self._rank.__getitem__)
         done = self._rank[wanted[0]] if wanted else 0
-        unlucky = [_needs_launches(cell.sample(), len(self._rank)) for cell in measuring]
-        size = _SHORT_LAUNCH if 2 * sum(unlucky) > len(unlucky) else next_launch_size(done)
+        launch_bound = [_needs_launches(cell.sample(), len(self._rank)) for cell in measuring]
+        size = (
+            _SHORT_LAUNCH if 2 * sum(launch_bound) > len(launch_bound) else next_launch_size(done)
+        )
         batch = set(wanted[: max(least_size, size)])
         work = {cell: [p for p in own if p in batch] for cell, own in lacking.items()}
         for cell, prediction in probing.items():
@@ -85,7 +87,7 @@ class Stopping(Generic[_S]):
         return unsettled
 
     def _probes(self, cell: _S, prediction: Prediction | None, source_runs: list[str]) -> list[str]:
-        """One probe a launch while the source runs, since each launch has luck of its own."""
+        """One probe a launch while the source runs, since launches vary."""
         lacking = cell.lacking()
         known = set(source_runs or self.replayed[cell].sample().prompt)
         count = 1 if source_runs and prediction else 2
@@ -93,7 +95,7 @@ class Stopping(Generic[_S]):
 
 
 def _needs_launches(sample: Sample, population: int) -> bool:
-    """Whether launches' luck, which more prompts don't lessen, is much of the error."""
+    """Whether the launch variance, which more prompts don't lessen, is much of the error."""
     if sample.launches < MIN_LAUNCHES:
         return False
     return sample.shared_noise.variance > speedup(sample, population)[1].variance / 5

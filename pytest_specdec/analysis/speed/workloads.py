@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise, ratio_of_sums
-from pytest_specdec.analysis.basis.sample import Pair
 from pytest_specdec.records import Record
+from pytest_specdec.records.pairs import Pair
 
 Bias = Literal["overestimates", "underestimates", "inconclusive"]
 

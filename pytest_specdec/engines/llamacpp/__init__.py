@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_specdec.engines.llamacpp.arguments import meaning_of
+from pytest_specdec.engines.llamacpp.arguments import ROUTER_FLAGS, Arguments, meaning_of
 from pytest_specdec.engines.llamacpp.known import KNOWN
+from pytest_specdec.engines.llamacpp.log import cpu_features
 from pytest_specdec.engines.llamacpp.logged_requests import is_log, read_log
 from pytest_specdec.engines.llamacpp.repeat import (
     greedy_request,
     how_to_repeat,
     script_of,
+    what_to_compare,
     without_pins,
 )
 
@@ -28,6 +30,7 @@ __all__ = [
     "KNOWN",
     "answers_at",
     "builds_between",
+    "cpu_features",
     "greedy_request",
     "how_to_repeat",
     "is_log",
@@ -38,6 +41,8 @@ __all__ = [
     "read_log",
     "recognises",
     "script_of",
+    "starts_a_router",
+    "what_to_compare",
     "without_pins",
 ]
 
@@ -60,8 +65,8 @@ def open_engine(server: str | None, suite: Suite, place: Place) -> Engine:
 
 
 def kind_of_model(model: str, folder: Path) -> str:
-    from pytest_specdec.models.compatibility import kind_of_file
-    from pytest_specdec.models.source import ModelSource
+    from pytest_specdec.engines.llamacpp.models.header import kind_of_file
+    from pytest_specdec.engines.llamacpp.models.source import ModelSource
     from pytest_specdec.suite.cells import ModelRef
 
     return kind_of_file(ModelSource(ModelRef(model, None), folder, None).fetch(Path).header)
@@ -72,6 +77,10 @@ def model_in_file(key: str, path: Path, name: str | None) -> str:
     from pytest_specdec.engines.llamacpp.own.swap import Swap
 
     return (Preset if key == "preset" else Swap)(path, name).name
+
+
+def starts_a_router(command: Sequence[str]) -> bool:
+    return Arguments(command).has(*ROUTER_FLAGS)
 
 
 def builds_between(good: str, bad: str) -> list[str]:

@@ -4,10 +4,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help
-from pytest_specdec.engines.llamacpp.stages import Stage, stages_in
+from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help, Stage, stages_in
 from pytest_specdec.known import spelled
-from pytest_specdec.suite.flags import Meaning
+from pytest_specdec.suite.grid import Meaning
 
 K_FLAGS = (*RENAMED["k"], "--draft", "--draft-n")
 DRAFT_FILE = ("-md", "--model-draft", "--spec-draft-model")

@@ -13,17 +13,17 @@ from urllib.parse import urlencode
 from pydantic import TypeAdapter
 
 from pytest_specdec.abilities import AnyReply, Continuation, TopLogprobs
-from pytest_specdec.analysis.basis.sample import shared_length
 from pytest_specdec.deadline import OutOfTime, seconds_left
 from pytest_specdec.engine import Request
-from pytest_specdec.engines.llamacpp import routes
+from pytest_specdec.engines.llamacpp import replies
 from pytest_specdec.engines.llamacpp.repeat import DROWSY_S, completion_body
+from pytest_specdec.engines.llamacpp.replies import read_stream, reply_of, round_times
 from pytest_specdec.engines.llamacpp.samplers import UNCUT
-from pytest_specdec.engines.llamacpp.stream import read_stream, reply_of, round_times
 from pytest_specdec.engines.shared.transport import Transport, understood
 from pytest_specdec.errors import InvalidReplyError, RequestError, ServerError
-from pytest_specdec.prompts.routes import COMPLETIONS
+from pytest_specdec.prompts.recorded import COMPLETIONS
 from pytest_specdec.records import Finding, Reply
+from pytest_specdec.records.pairs import shared_length
 
 _SILENCE_S = 60.0
 _WAKING_S = 600
@@ -139,7 +139,7 @@ class Client:
         self._last_prompt = request.ids
         started = time.perf_counter()
         body = completion_body(request) | _STREAMED
-        content = self._post("/completion", body, request, doze=True)
+        content = self._post("/completion", body, request, unwatched=True)
         wall_ms = 1000 * (time.perf_counter() - started)
         with understood():
             reply = read_stream(content, self.k_limit, body)
@@ -161,10 +161,10 @@ class Client:
             try:
                 with understood():
                     tokens = (
-                        self._ask(route, routes.hello(route)).get("__verbose", {}).get("tokens")
+                        self._ask(route, replies.hello(route)).get("__verbose", {}).get("tokens")
                     )
             except RequestError:
-                if route == routes.CHAT:
+                if route == replies.CHAT:
                     raise
                 tokens = None  # an older build lacks the route
             self._ids_by_route[route] = bool(tokens)
@@ -175,23 +175,23 @@ class Client:
         if request.route and self._gives_ids(request.route):
             return self._through(request.route, request.original, request)
         if request.route != COMPLETIONS:
-            self.has_chat_route = self._gives_ids(routes.CHAT)
+            self.has_chat_route = self._gives_ids(replies.CHAT)
             if self.has_chat_route or not request.ids:
-                return self._through(routes.CHAT, chat, request)
+                return self._through(replies.CHAT, chat, request)
         asked = self.filtered({**chat, **request.sampling})
         settings = {k: v for k, v in asked.items() if k not in ("messages", "tools", "max_tokens")}
         return self.generate(replace(request, chat=None, sampling=settings))
 
     def _through(self, route: str, asked: Mapping[str, Any], request: Request) -> Reply:
-        body = routes.with_ids(self.filtered({**asked, **request.sampling}), request.max_tokens)
+        body = replies.with_ids(self.filtered({**asked, **request.sampling}), request.max_tokens)
         body["cache_prompt"] = request.cached
         started = time.perf_counter()
         content = self._post(route, body, request)
         wall_ms = 1000 * (time.perf_counter() - started)
         with understood():
             answer = json.loads(content)
-            reply = reply_of(routes.in_full(answer, needs_ids=bool(request.ids)), body)
-            reply = replace(reply, received=routes.received_in(answer))
+            reply = reply_of(replies.in_full(answer, needs_ids=bool(request.ids)), body)
+            reply = replace(reply, received=replies.received_in(answer))
         return replace(reply, wall_ms=wall_ms, budget_message=self._budget_message(body))
 
     def _budget_message(self, body: dict[str, Any]) -> str | None:
@@ -201,7 +201,7 @@ class Client:
 
     def detours(self) -> list[Finding]:
         unfit = (route for route, gives_ids in self._ids_by_route.items() if not gives_ids)
-        return [routes.detour(route) for route in unfit if route != routes.CHAT]
+        return [replies.detour(route) for route in unfit if route != replies.CHAT]
 
     def encode_original(self, route: str, original: Mapping[str, Any]) -> list[int] | None:
         """It turns each into a chat request first, as `prompts` does."""
@@ -209,7 +209,7 @@ class Client:
 
     def tokens_read(self, route: str, original: Mapping[str, Any]) -> int | None:
         """It generates nothing, so it leaves the cache alone."""
-        if path := routes.COUNTS_TOKENS.get(route):
+        if path := replies.COUNTS_TOKENS.get(route):
             with suppress(RequestError), understood():  # an older build can't count
                 return int(self._ask(path, self.filtered(dict(original)))["input_tokens"])
         return None
@@ -342,7 +342,11 @@ class Client:
         return json.loads(self._post(path, body))
 
     def _post(
-        self, path: str, body: dict[str, Any], request: Request | None = None, doze: bool = False
+        self,
+        path: str,
+        body: dict[str, Any],
+        request: Request | None = None,
+        unwatched: bool = False,
     ) -> bytes:
         named = {"model": self.model} if self.model else {}
         prompt = request.ids if request else body.get("prompt", ())
@@ -352,7 +356,7 @@ class Client:
         self._cached = prompt or self._cached
         patience = self._timeout or self._patience(len(prompt) * users, written * users)
         try:
-            return self._http.send(path, body | named, patience, doze=doze)
+            return self._http.send(path, body | named, patience, unwatched=unwatched)
         except OutOfTime:
             # The patience allows for a lost cache. Where the budget doesn't, this is a hang too.
             if (waited := time.monotonic() - began) > self._patience(new * users, written * users):

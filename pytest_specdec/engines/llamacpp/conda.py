@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_specdec.cache import cache_dir, cached
-from pytest_specdec.errors import BuildError, UnreachableError
+from pytest_specdec.errors import BuildError, UnreachableError, remedy
 from pytest_specdec.machine.nvidia import cuda_version
-from pytest_specdec.remedies import remedy
 
 _CHANNELS = ["conda-forge"]
 

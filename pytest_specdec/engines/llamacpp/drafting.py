@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from pytest_specdec.engines.llamacpp.arguments import Arguments
-from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help
-from pytest_specdec.engines.llamacpp.stages import Stage
+from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help, Stage
+from pytest_specdec.kinds import Kind, kind_named
 from pytest_specdec.suite.cells import Speculation
-from pytest_specdec.suite.kinds import Kind, kind_named
 from pytest_specdec.suite.schema import SERVER_DEFAULT
 
 _LOOKUP = 3  # ngram-simple drafts nothing when its lookup is longer than k

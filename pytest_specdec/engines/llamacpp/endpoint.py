@@ -1,4 +1,4 @@
-"""A llama-server that we launch."""
+"""A llama-server that we launch, to measure it or so that it fetches its model."""
 
 import logging
 import math
@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -16,16 +16,17 @@ import psutil
 
 from pytest_specdec.engine import Description, Identity, Launcher, Placement, Remarks, Weights
 from pytest_specdec.engines.llamacpp import log
-from pytest_specdec.engines.llamacpp.arguments import Arguments
+from pytest_specdec.engines.llamacpp.arguments import DRAFT_REPO, TARGET_ELSEWHERE, Arguments
 from pytest_specdec.engines.llamacpp.client import Client
-from pytest_specdec.engines.llamacpp.identity import fingerprint
-from pytest_specdec.engines.llamacpp.invocation import Invocation
-from pytest_specdec.engines.llamacpp.state import (
+from pytest_specdec.engines.llamacpp.invocation import (
+    Invocation,
+    fingerprint,
     media_of,
     shares_context,
     sleeps_after,
     unprobed_features,
 )
+from pytest_specdec.engines.llamacpp.models.source import Model
 from pytest_specdec.engines.llamacpp.written_files import (
     OUTPUTS,
     Latch,
@@ -42,9 +43,9 @@ from pytest_specdec.errors import (
     UnsupportedError,
 )
 from pytest_specdec.keys import hidden, hidden_digest, shown_variables
+from pytest_specdec.kinds import kind_named
 from pytest_specdec.machine.process import PORT, ServerProcess
 from pytest_specdec.machine.running_servers import only_serves
-from pytest_specdec.models.source import Model
 from pytest_specdec.records import Finding, Launch
 from pytest_specdec.records.runs import UNIDENTIFIED
 from pytest_specdec.shell import command_line, short_path
@@ -276,6 +277,7 @@ class Launched(Client):
             raise ServerError(
                 f"{config_file} sets {key}. Move that to the command, so that it shows"
             )
+        system_info = log.system_info(said) or (build.system_info if build else "")
         drafts_more = self.k_limit and self.draft_length > self.k_limit
         self.started = Launch(
             **as_reported(properties),
@@ -283,7 +285,8 @@ class Launched(Client):
             kinds=self.kinds,
             config_file=config_file and short_path(config_file),
             generated=self.untimed_tokens,
-            system_info=log.system_info(said) or (build.system_info if build else ""),
+            system_info=system_info,
+            cpu_features=log.cpu_features(system_info),
             k_limit=math.ceil(self.draft_length) if drafts_more else self.k_limit,
             token_ms=1000 * self.round_s or None,
             shares_context=shares_context(invocation.given, slots_of(properties)),
@@ -324,3 +327,33 @@ class Launched(Client):
 
     def close(self) -> str:
         return log.likely_cause(self.stop())
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """The files that the server loaded, as it names them."""
+
+    target: str | None = None
+    draft: str | None = None
+
+
+def what_it_fetches(given: Arguments) -> tuple[str | None, ...]:
+    """The same for two commands that fetch the same, and empty if it fetches nothing."""
+    if not (given.value(*TARGET_ELSEWHERE) or given.value(*DRAFT_REPO)):
+        return ()
+    # A repository may hold a head for each of these kinds.
+    heads = [name for name in given.spec_types if not kind_named(name).is_ngram]
+    return (*map(given.value, (*TARGET_ELSEWHERE, *DRAFT_REPO, "-hff", "-md")), *heads)
+
+
+def fetch(invocation: Invocation) -> Fetched:
+    """If it doesn't start, the launch that is measured says why."""
+    invocation.say("specdec: starting the server once, so that it fetches its model if it must")
+    server = Launched(invocation, keep_log=lambda _: None)
+    try:
+        with suppress(ServerError):
+            server.wait(math.inf)
+            return Fetched(server.properties().get("model_path"), log.draft_file(server.log()))
+        return Fetched()
+    finally:
+        server.stop()

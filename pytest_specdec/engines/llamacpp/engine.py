@@ -11,22 +11,20 @@ from typing import Any
 from pytest_specdec.abilities import Diagnosis
 from pytest_specdec.cache import Download, file_sha256
 from pytest_specdec.engine import Description, Identity, Launcher, Place, Remarks
-from pytest_specdec.engines.llamacpp import examination, settings
+from pytest_specdec.engines.llamacpp import examination, pinned
 from pytest_specdec.engines.llamacpp.arguments import Arguments
-from pytest_specdec.engines.llamacpp.build import Build, child_environment
-from pytest_specdec.engines.llamacpp.command import command_to_paste, server_command
-from pytest_specdec.engines.llamacpp.devices import used_by
+from pytest_specdec.engines.llamacpp.build import Build, child_environment, used_by
 from pytest_specdec.engines.llamacpp.drafting import why_unsupported
 from pytest_specdec.engines.llamacpp.endpoint import launcher_of
 from pytest_specdec.engines.llamacpp.invocation import Invocation
 from pytest_specdec.engines.llamacpp.locate import default_build, find_build, find_quantizer
+from pytest_specdec.engines.llamacpp.models.source import Model, ModelSource
 from pytest_specdec.engines.llamacpp.own.remote import remote_launcher
 from pytest_specdec.engines.llamacpp.own.server import OwnServer
-from pytest_specdec.errors import SpecdecError, UnsupportedError
+from pytest_specdec.engines.llamacpp.pinned import command_to_paste, server_command
+from pytest_specdec.errors import SpecdecError, UnsupportedError, remedy
 from pytest_specdec.keys import hidden, without_credentials
 from pytest_specdec.machine.device import Device
-from pytest_specdec.models.source import Model, ModelSource
-from pytest_specdec.remedies import remedy
 from pytest_specdec.shell import runnable_line, short_path
 from pytest_specdec.suite import Cell, Suite
 from pytest_specdec.suite.cells import ModelRef, Source
@@ -73,7 +71,7 @@ class LlamaCpp:
         flags, spec = self.build.help, cell.speculation
         if why := spec and why_unsupported(flags, spec.kind):
             return why
-        settings.refuse_conflicts(cell, flags, list(args))
+        pinned.refuse_conflicts(cell, flags, list(args))
         return None
 
     def downloads(self, cells: Sequence[Cell]) -> list[Download]:
@@ -126,13 +124,13 @@ class LlamaCpp:
             build=short_path(build.name),
             defaults=build.help.defaults,
             extra_args=hidden(extra),
-            overrides=settings.overrides(cell, Arguments(extra, build.help)),
+            overrides=pinned.overrides(cell, Arguments(extra, build.help)),
             folder=short_path(str(Path.cwd())) if any(map(os.path.exists, extra)) else None,
             to_paste=runnable_line(hidden(command_to_paste(build, cell, *paths, extra))),
             as_typed=False,
         )
         notes = [
-            *settings.without_effect(cell, build.help),
+            *pinned.without_effect(cell, build.help),
             *examination.notes(cell, [model.header for model in models], build.help),
         ]
         identity = _identity(build.id, without_credentials(command), extra)

@@ -4,11 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from pytest_specdec.abilities import Diagnosis
 from pytest_specdec.engines.llamacpp.help_text import Help
-from pytest_specdec.models.compatibility import has_mtp_head, kind_of_file, vocabulary_mismatch
-from pytest_specdec.models.header import Header
-from pytest_specdec.models.source import Model
+from pytest_specdec.engines.llamacpp.models.header import (
+    Header,
+    has_mtp_head,
+    kind_of_file,
+    vocabulary_mismatch,
+)
+from pytest_specdec.engines.llamacpp.models.source import Model
+from pytest_specdec.kinds import KNOWN_KINDS
 from pytest_specdec.suite import Cell
-from pytest_specdec.suite.kinds import KNOWN_KINDS
 
 
 def why_model_cannot(cell: Cell, target: Header) -> str | None:

@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from pytest_specdec.engines.llamacpp.stages import Stage
+from pytest_specdec.kinds import kind_named
 
+_SETTING = re.compile(r"""(\w+)=((?:'[^']*'|"[^"]*"|\\.|[^,])*)""")
 _FLAG = r"--?[A-Za-z][\w.-]*"
 _LEADING_FLAGS = re.compile(rf"({_FLAG}(?:,\s+{_FLAG})*)( \S)?")
 _ENTRY = re.compile(r"\n(?= {0,10}-{1,2}[A-Za-z]|-----)")
@@ -22,6 +23,28 @@ RENAMED = {
     "n-gram lookup": ("--spec-ngram-simple-size-n", "--spec-ngram-size-n"),
     "n-gram draft": ("--spec-ngram-simple-size-m", "--spec-ngram-size-m"),
 }
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str  # as it was written
+    settings: dict[str, str]
+
+    @property
+    def spec_type(self) -> str:
+        """As upstream spells it."""
+        return "draft-simple" if self.name == "draft" else kind_named(self.name).spec_type
+
+    def __str__(self) -> str:
+        settings = ",".join(f"{key}={value}" for key, value in self.settings.items())
+        return f"{self.name}:{settings}" if settings else self.name
+
+
+def stages_in(value: str) -> list[Stage]:
+    """Of one --spec-type, in either form."""
+    names, _, settings = value.partition(":")
+    named = filter(None, map(str.strip, names.split(",")))
+    return [Stage(name, dict(_SETTING.findall(settings))) for name in named]
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,47 @@
-"""A command that is ready to run, whoever wrote it."""
+"""A command that is ready to run, whoever wrote it, with its fingerprint and its state."""
 
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 import psutil
 
-from pytest_specdec.engines.llamacpp.arguments import Arguments
+from pytest_specdec.cache import digest, file_sha256
+from pytest_specdec.engines.llamacpp.arguments import DRAFT_REPO, Arguments
 from pytest_specdec.engines.llamacpp.build import Build
 from pytest_specdec.engines.llamacpp.drafting import draft_limit
 from pytest_specdec.engines.llamacpp.memory import memory_needed
+from pytest_specdec.engines.llamacpp.models.source import Model
 from pytest_specdec.engines.llamacpp.written_files import OUTPUTS
-from pytest_specdec.keys import hidden
+from pytest_specdec.keys import hidden, is_credential, matters
+from pytest_specdec.kinds import Kind
 from pytest_specdec.machine import nvidia
 from pytest_specdec.machine.device import Device, ListsGpus, Memory
-from pytest_specdec.models.source import Model
 from pytest_specdec.records import Finding
+from pytest_specdec.records.runs import UNIDENTIFIED
 from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.shell import short_path
 from pytest_specdec.suite import Cell
-from pytest_specdec.suite.kinds import Kind
 
 _FIT_MARGIN = 2**30  # what --fit leaves free on each GPU
 _THREAD_FLAGS = ("-t", "-tb", "-td", "-tbd")
+# What these name can change while the command stays the same.
+_ELSEWHERE = ("-hf", "--hf-repo", "-mu", "--model-url", "-mmu", "-dr", "--rpc", *DRAFT_REPO)
+_LIST_SEPARATOR = re.compile(r",|(?<!\b[A-Za-z]):")  # of a.gguf:0.5,b.gguf, and not of C:
+_CONFIG = "llama.cpp/config.ini"
+# Each with its flags, and the values that leave it off.
+_UNPROBED = {
+    "saved slots": (("--slot-save-path",), ()),
+    "cache reuse": (("--cache-reuse",), ("0",)),
+    "context shift": (("--context-shift",), ()),
+    "adapters": (("--lora", "--lora-scaled"), ()),
+    "a lookup cache on disk": (("--lookup-cache-dynamic", "-lcd"), ()),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,3 +106,54 @@ class Invocation:
         if self.device.shares_ram:
             return Memory(needs.device + needs.host + more)
         return replace(needs, device=needs.device + more)
+
+
+def fingerprint(
+    build: Build | None, given: Arguments, typed: Mapping[str, str], folder: Path
+) -> str:
+    """Of the variables that matter or are `typed`, and of each file that the command names."""
+    if build is None or build.is_wrapper or given.has(*_ELSEWHERE):
+        return UNIDENTIFIED
+    variables = {
+        name: value
+        for name, value in given.env.items()
+        if matters(name) or (name in typed and not is_credential(name))
+    }
+    words = [*(word for item in given.items for word in item.words), *variables.values()]
+    names = {part for word in words for part in (word, *_LIST_SEPARATOR.split(word))}
+    paths = [folder / os.path.expanduser(name) for name in names]  # noqa: PTH111
+    home = given.env.get("XDG_CONFIG_HOME") or platformdirs.user_config_dir(roaming=True)
+    paths += [Path(home, _CONFIG), Path("/etc", _CONFIG)]
+    # Path.is_file would raise on an argument that is too long for a path.
+    return digest([variables, sorted(map(file_sha256, filter(os.path.isfile, paths)))])
+
+
+def unprobed_features(given: Arguments) -> list[str]:
+    return [
+        f"{name} ({flags[0]})"
+        for name, (flags, off) in _UNPROBED.items()
+        if given.has(*flags) and given.value(*flags) not in off
+    ]
+
+
+def sleeps_after(given: Arguments) -> float | None:
+    seconds = given.number("--sleep-idle-seconds") or 0
+    return seconds if seconds > 0 else None
+
+
+def media_of(properties: Mapping[str, Any]) -> list[str]:
+    """The server tells, since it may fetch a projector along with the model."""
+    taken = properties.get("modalities")
+    if not isinstance(taken, dict):
+        return []
+    return [name for name in ("vision", "audio") if taken.get(name)]
+
+
+def shares_context(given: Arguments, slots: int | None) -> bool:
+    """A server that chooses the number of slots itself also gives them one cache."""
+    if (slots or 1) < 2:
+        return False
+    if (given.number("-np", "--parallel") or -1) < 0:
+        return True
+    switches = given.named("--kv-unified", "--no-kv-unified")  # one option, of which the last wins
+    return bool(switches) and switches[-1].flag in ("--kv-unified", "-kvu")

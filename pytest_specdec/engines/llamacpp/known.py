@@ -65,6 +65,7 @@ KNOWN = Known(
         "--mcp-servers-json": "LLAMA_ARG_MCP_SERVERS_JSON",
     },
     key_files="--api-key-file|LLAMA_ARG_API_KEY_FILE",
+    model_flags="-m|--model|-hf|--hf-repo",
     of_a_child="LLAMA_SERVER_(ROUTER_PORT|CHILD_MODE)",
     proxies=r"llama-swap[\w-]*",
     models=any_of(r"""

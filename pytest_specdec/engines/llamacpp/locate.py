@@ -8,8 +8,7 @@ from pathlib import Path
 from pytest_specdec.cache import cache_dir, cached
 from pytest_specdec.engines.llamacpp import conda, github
 from pytest_specdec.engines.llamacpp.build import Build
-from pytest_specdec.errors import BuildError, SuiteError
-from pytest_specdec.remedies import remedy
+from pytest_specdec.errors import BuildError, SuiteError, remedy
 from pytest_specdec.shell import program_at
 
 _SUBFOLDERS = ("", "bin", "build/bin", "Library/bin", "build/bin/Release")

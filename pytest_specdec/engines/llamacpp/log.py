@@ -88,3 +88,7 @@ def port_was_taken(log: str) -> bool:
 def config_file(log: str) -> str | None:
     """The user's, which comes after the system's."""
     return next((path.strip() for path in re.findall(r"using config file: (.*)", log)[::-1]), None)
+
+
+def cpu_features(system_info: str) -> list[str] | None:
+    return re.findall(r"\b([A-Z]\w*) = 1\b", system_info) if system_info else None

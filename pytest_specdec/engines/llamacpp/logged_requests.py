@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from pytest_specdec.records import Record
-from pytest_specdec.records.logs import Crash, LoggedRequest, Silence
+from pytest_specdec.records.replies import Crash, LoggedRequest, Silence
 
 _TIME = r"eval time = +([\d.]+) ms / +(\d+) tokens"
 _TASK = re.compile(r"id +(\d+) \| task (\d+) \|")

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from pytest_specdec.engines.llamacpp.arguments import K_FLAGS, Arguments
+from pytest_specdec.engines.llamacpp.models.header import Header
+from pytest_specdec.engines.llamacpp.models.source import Model
+from pytest_specdec.kinds import kind_named
 from pytest_specdec.machine.device import Memory
-from pytest_specdec.models.header import Header
-from pytest_specdec.models.source import Model
-from pytest_specdec.suite.kinds import kind_named
 
 _BACKEND_BYTES = 400e6  # its own context, and the buffers of a usual batch
 _BITS = {"f32": 32, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from pytest_specdec.engines.llamacpp import routes
+from pytest_specdec.engines.llamacpp import replies
 from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.samplers import COIN, GREEDY
 from pytest_specdec.keys import API_KEY, HIDDEN, masked, matters
@@ -71,6 +71,17 @@ echo "After the others:"
 {others}
 {last}
 """
+_WHERE_TO_LOOK = {
+    "acceptance": "Compare `timings.draft_n_accepted` and `timings.draft_n`.",
+    "round-cost": "Compare `timings.predicted_ms`, over a few runs.",
+    "decode": "Compare `timings.predicted_ms`, over a few runs.",
+    "prefill": "Compare `timings.prompt_ms`, over a few runs.",
+    "waiting": "Compare the whole request's time with `timings`, over a few runs.",
+    "threads": "Compare `timings.predicted_ms`, with several threads and with `-t 1`.",
+    "counts": "Compare `timings`, but for its times.",
+    "output": "Compare `tokens`.",
+    "broken": "It fails on the bad build alone.",
+}
 DROWSY_S = 2  # past its idle time, by which a server has gone to sleep
 _MARK = "\0"  # around the name of a shell variable, inside a word
 
@@ -103,7 +114,7 @@ def _line(request: Request, more: dict[str, Any]) -> str:
     """The body is piped, since a deep prompt is too long to be an argument of curl."""
     body, route = completion_body(request) | more, ""
     if request.chat:
-        body, route = {**request.chat, "max_tokens": request.max_tokens}, f" {routes.CHAT}"
+        body, route = {**request.chat, "max_tokens": request.max_tokens}, f" {replies.CHAT}"
     text = json.dumps(body, separators=(",", ":"))
     wait = f"sleep {request.idle_s + DROWSY_S:g}; " if request.idle_s else ""
     return f"{wait}printf %s {shlex.quote(text)} | ask @-{route}"
@@ -191,3 +202,7 @@ def _portable(config: RunConfig) -> RunConfig:
         environment={n: value for n, value in variables.items() if not re.search(r"[\\/]", value)},
         folder=None,
     )
+
+
+def what_to_compare(cause: str) -> str:
+    return _WHERE_TO_LOOK[cause]

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from pytest_specdec.engines.shared.commands import Outputs
 from pytest_specdec.engines.shared.container import Container, is_container
-from pytest_specdec.engines.shared.outputs import Outputs
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.known import flag_in
 

@@ -19,7 +19,7 @@ from pytest_specdec.engines.shared.openai_stream import (
 from pytest_specdec.engines.shared.python_server import PythonServer
 from pytest_specdec.engines.shared.transport import Transport, understood
 from pytest_specdec.errors import InvalidReplyError, RefusedError, RequestError, ServerError
-from pytest_specdec.prompts.routes import COMPLETIONS
+from pytest_specdec.prompts.recorded import COMPLETIONS
 from pytest_specdec.records import Launch, Reply, Sampling
 
 _SILENCE_S = 600  # it may have to load the model, or read a long prompt

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from pytest_specdec.engines.openai.dialects import Dialect, dialect_of
-from pytest_specdec.engines.shared.as_typed import words_and_variables
+from pytest_specdec.engines.shared.commands import words_and_variables
 from pytest_specdec.engines.shared.python_server import settings_in
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.keys import hidden

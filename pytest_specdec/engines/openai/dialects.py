@@ -75,6 +75,7 @@ KNOWN = Known(
         --(draft-model|num-draft-tokens|adapter-path|prompt-cache-size|log-level)
     """),
     operand=r"[^=]+",  # the model
+    model_flags="--model(-path)?|trtllm-serve",
     containers=".*(sglang|trtllm|mlx_lm).*",
     variables=r"(SGLANG|TRTLLM|TLLM|MLX)_\w+",
     credentials={"--api-key": "LLAMA_API_KEY", "--admin-api-key": "SGLANG_ADMIN_API_KEY"},

@@ -18,14 +18,13 @@ from pytest_specdec.engines.shared.python_server import (
     line_of,
 )
 from pytest_specdec.engines.shared.transport import Transport
-from pytest_specdec.errors import RequestError, ServerError, SuiteError
+from pytest_specdec.errors import RequestError, ServerError, SuiteError, remedy
 from pytest_specdec.keys import API_KEY, hidden, shown_urls
+from pytest_specdec.kinds import UNKNOWN
 from pytest_specdec.machine.process import PORT
-from pytest_specdec.remedies import remedy
 from pytest_specdec.shell import short_path, split_words
 from pytest_specdec.suite import Cell, Suite
 from pytest_specdec.suite.cells import Source
-from pytest_specdec.suite.kinds import UNKNOWN
 
 _CLOCK = "This server gives no token ids or times, so its text and the client's clock are used."
 _UNSEEN = (

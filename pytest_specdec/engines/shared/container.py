@@ -10,11 +10,10 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-from pytest_specdec.engines.shared.as_typed import text_of
-from pytest_specdec.errors import SuiteError
+from pytest_specdec.engines.shared.commands import text_of
+from pytest_specdec.errors import SuiteError, remedy
 from pytest_specdec.known import LABELLED, RUNNERS
 from pytest_specdec.machine.process import PORT
-from pytest_specdec.remedies import remedy
 
 _NAME = "specdec-{port}"
 _DETACHED = re.compile(r"-[dit]+|--detach|--interactive|--tty")
@@ -165,14 +164,3 @@ def _first_option(words: Sequence[str]) -> _Option:
         flag, value = word[:2], word[2:].removeprefix("=")
     typed = tuple(words[: 2 if word == flag else 1])
     return _Option(_LONG_NAMES.get(flag, flag), typed[-1] if word == flag else value, typed)
-
-
-def without_variables(words: Sequence[str], names: set[str]) -> list[str]:
-    kept: list[str] = []
-    for word in words:
-        attached = re.match(r"(?:--env=|-e=?)(\w+)", word)
-        if kept[-1:] in (["-e"], ["--env"]) and word.partition("=")[0] in names:
-            kept.pop()
-        elif not (attached and attached[1] in names):
-            kept.append(word)
-    return kept

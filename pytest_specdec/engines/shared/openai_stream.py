@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_specdec.engines.shared.events import events
-from pytest_specdec.engines.shared.transport import Piece
+from pytest_specdec.engines.shared.transport import Piece, events
 from pytest_specdec.errors import InvalidReplyError, RequestError
 from pytest_specdec.records import Reply
 from pytest_specdec.records.replies import received_parts

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from pytest_specdec.engine import Description, Identity, Launcher, Placement
-from pytest_specdec.engines.shared.as_typed import text_of
+from pytest_specdec.engines.shared.commands import text_of
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.errors import BuildError, NoMemoryError, RequestError, ServerError, SuiteError
 from pytest_specdec.keys import hidden, hidden_digest, shown_variables, without_credentials

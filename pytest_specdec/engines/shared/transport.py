@@ -1,8 +1,12 @@
-"""HTTP to one server. The standard library's client costs a timed stream the least CPU."""
+"""HTTP to one server, with its streams and errors.
+
+The standard library's client costs a timed stream the least CPU.
+"""
 
 import http.client
 import json
 import logging
+import re
 import selectors
 import socket
 import time
@@ -12,13 +16,42 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pytest_specdec.deadline import longest_wait
-from pytest_specdec.engines.shared.events import refusal
-from pytest_specdec.errors import DisconnectedError, RequestError, ServerError
+from pytest_specdec.errors import (
+    DisconnectedError,
+    OverContextError,
+    RefusedError,
+    RequestError,
+    ServerError,
+)
 from pytest_specdec.keys import HIDDEN
 
-_DOZE_S, _DOZE_BYTES = 5, 1 << 18
+_OVER_CONTEXT = re.compile("maximum (context|model) length")  # OpenAI's words, and vLLM's
+_UNWATCHED_S, _UNWATCHED_BYTES = 5, 1 << 18
 Piece = tuple[float, bytes]  # with the milliseconds since the request
 _log = logging.getLogger(__name__)
+
+
+def refusal(error: Any, status: int | None = None) -> RequestError:
+    error = error if isinstance(error, dict) else {"message": error}
+    code = status or error.get("code")
+    message = f"HTTP {code}: {error.get('message')}"[:400]
+    message = message.encode(errors="replace").decode()
+    over = error.get("type") == "exceed_context_size_error" or _OVER_CONTEXT.search(message)
+    if over:
+        return OverContextError(message)
+    return RefusedError(message) if code in range(400, 500) else RequestError(message)
+
+
+def events(body: bytes) -> Iterator[dict[str, Any]]:
+    for line in body.split(b"\n"):
+        field, _, value = line.partition(b":")
+        if field in (b"data", b"error") and value.strip() not in (b"[DONE]", b"null"):
+            event = json.loads(value.decode(errors="replace"))
+            if not isinstance(event, dict):
+                raise RequestError(f"the stream holds {event!r:.60}, where an object belongs")
+            if field == b"error" or "error" in event:
+                raise refusal(event.get("error", event))
+            yield event
 
 
 class Transport:
@@ -35,10 +68,10 @@ class Transport:
         body: dict[str, Any] | None,
         timeout: float,
         hang_up: bool = False,
-        doze: bool = False,
+        unwatched: bool = False,
     ) -> bytes:
         """A POST, or a GET without a body. `timeout` is the longest wait for a token."""
-        return _joined(self.pieces(path, body, timeout, hang_up, doze))
+        return _joined(self.pieces(path, body, timeout, hang_up, unwatched))
 
     def pieces(
         self,
@@ -46,7 +79,7 @@ class Transport:
         body: dict[str, Any] | None,
         timeout: float,
         hang_up: bool = False,
-        doze: bool = False,
+        unwatched: bool = False,
     ) -> list[Piece]:
         """The answer, as it arrived."""
         secure, started = self._url.scheme == "https", time.perf_counter()
@@ -62,8 +95,10 @@ class Transport:
                 )
                 incoming = connection.sock
                 with connection.getresponse() as response:
-                    if doze and response.will_close:
-                        _doze(incoming, min(_DOZE_S, timeout / 2, longest_wait()))
+                    if unwatched and response.will_close:
+                        _sleep_until_it_ends(
+                            incoming, min(_UNWATCHED_S, timeout / 2, longest_wait())
+                        )
                     pieces = (
                         [(0.0, response.read(1000))]
                         if hang_up
@@ -106,11 +141,11 @@ def _joined(pieces: list[Piece]) -> bytes:
     return b"".join(data for _, data in pieces)
 
 
-def _doze(incoming: socket.socket, seconds: float) -> None:
+def _sleep_until_it_ends(incoming: socket.socket, seconds: float) -> None:
     """Sleep until a stream ends. Waking for each token takes the CPU from the server."""
     with suppress(OSError), selectors.DefaultSelector() as selector:
         selector.register(incoming, selectors.EVENT_READ)
-        incoming.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _DOZE_BYTES)
+        incoming.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _UNWATCHED_BYTES)
         selector.select(seconds)
         incoming.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 

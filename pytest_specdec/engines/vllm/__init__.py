@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_specdec.engines.vllm.arguments import KNOWN as KNOWN
 from pytest_specdec.engines.vllm.arguments import Arguments, program_length
-from pytest_specdec.engines.vllm.known import KNOWN as KNOWN
 
 if TYPE_CHECKING:
     from pytest_specdec.engine import Engine, Place
     from pytest_specdec.suite import Suite
     from pytest_specdec.suite.cells import Source
-    from pytest_specdec.suite.flags import Meaning
+    from pytest_specdec.suite.grid import Meaning
 
 
 def recognises(command: Sequence[str]) -> bool:
@@ -36,12 +36,12 @@ def open_engine(server: str | None, suite: Suite, place: Place) -> Engine:
 
 
 def meaning_of(args: Sequence[str]) -> Meaning:
-    from pytest_specdec.suite.flags import Meaning
+    from pytest_specdec.suite.grid import Meaning
 
     return Meaning(of_target=tuple(Arguments.of(args).plain().words), rest=tuple(args))
 
 
 def kind_of_model(model: str, folder: Path) -> str:
-    from pytest_specdec.engines.vllm.checkpoint import Checkpoint
+    from pytest_specdec.engines.vllm.drafting import Checkpoint
 
     return Checkpoint.at(model.removeprefix("hf:"), folder).method or "draft-model"

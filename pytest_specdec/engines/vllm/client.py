@@ -20,17 +20,17 @@ from pytest_specdec.engines.shared.openai_stream import (
     stop_words,
 )
 from pytest_specdec.engines.shared.transport import Transport, understood
-from pytest_specdec.engines.vllm import counters, samplers
+from pytest_specdec.engines.vllm import replies, samplers
 from pytest_specdec.engines.vllm.replies import reply_of, spec_metrics, with_counts
 from pytest_specdec.errors import (
     InvalidReplyError,
     RefusedError,
     RequestError,
     SuiteError,
+    remedy,
 )
-from pytest_specdec.prompts.routes import COMPLETIONS, MESSAGES, RESPONSES
+from pytest_specdec.prompts.recorded import COMPLETIONS, MESSAGES, RESPONSES
 from pytest_specdec.records import Finding, Launch, Reply
-from pytest_specdec.remedies import remedy
 
 _SILENCE_S = 600  # the longest that isn't a hang
 _LATE_S = 60  # the same, under a budget
@@ -44,7 +44,7 @@ class Client:
 
     def __init__(self, http: Transport, timeout: float | None, model: str | None = None) -> None:
         self._http, self._timeout, self._model = http, timeout, model
-        self._meter = counters.Meter(http)
+        self._meter = replies.Meter(http)
         self._salt = uuid.uuid4().hex  # so that no earlier run's prompts are found in the cache
         self._biases: dict[tuple[int, ...], dict[int, float]] = {}
         self.untimed_tokens = 0
@@ -71,11 +71,11 @@ class Client:
             raise RequestError("it gives no token ids. Use a newer vLLM")
         with understood():
             told, usage = spec_metrics(stream), stream.totals["usage"]
-            self.drafts = bool(told) or counters.STEPS in self._meter.read()
+            self.drafts = bool(told) or replies.STEPS in self._meter.read()
             self.has_own_clock = bool(
                 (stream.totals.get("metrics") or {}).get("generation_time_ms")
             )
-            tells_rounds = counters.rounds_of_metrics(told, ()) is not None or not self.drafts
+            tells_rounds = replies.rounds_of_metrics(told, ()) is not None or not self.drafts
             listed = self._http.look_up("/v1/models").get("data") or ()
             self._adapters = {own["id"] for own in listed if own.get("parent")}
             self.needs_totals = not (tells_rounds and usage.get("prompt_tokens_details"))
@@ -288,7 +288,7 @@ class Client:
         return answer
 
     def _stream(self, route: str, body: dict[str, Any]) -> Stream:
-        pieces = self._http.pieces(route, body, self._patience(), doze=self.has_own_clock)
+        pieces = self._http.pieces(route, body, self._patience(), unwatched=self.has_own_clock)
         with understood():
             return read_stream(pieces)
 

@@ -9,9 +9,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from pytest_specdec.engines.shared.as_typed import words_and_variables
+from pytest_specdec.engines.shared.commands import Outputs, words_and_variables
 from pytest_specdec.engines.shared.container import Container, is_container
-from pytest_specdec.engines.shared.outputs import Outputs
 from pytest_specdec.engines.shared.python_server import (
     Invocation,
     find_install,

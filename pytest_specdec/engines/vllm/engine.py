@@ -10,8 +10,8 @@ from pytest_specdec.engine import Launcher, Place, Remarks
 from pytest_specdec.engines.shared.python_server import find_install
 from pytest_specdec.engines.vllm import drafting
 from pytest_specdec.engines.vllm.arguments import Arguments, K
-from pytest_specdec.engines.vllm.checkpoint import Checkpoint
 from pytest_specdec.engines.vllm.command import Command
+from pytest_specdec.engines.vllm.drafting import Checkpoint
 from pytest_specdec.engines.vllm.launched import Start
 from pytest_specdec.engines.vllm.remote import remote_launcher
 from pytest_specdec.errors import SuiteError

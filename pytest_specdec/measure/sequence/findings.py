@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from pytest_specdec.abilities import Repeats
 from pytest_specdec.analysis.faults.sequence import Suspect, Trouble
+from pytest_specdec.errors import remedy
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.sequence.plays import Moment, Plays
 from pytest_specdec.records import Finding
 from pytest_specdec.registry import engine_module
-from pytest_specdec.remedies import remedy
 from pytest_specdec.store import Store
 
 

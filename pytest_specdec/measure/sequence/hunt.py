@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,7 +11,6 @@ from pytest_specdec.analysis.faults.sequence import Suspect, Trouble
 from pytest_specdec.deadline import OutOfTime
 from pytest_specdec.errors import RequestError, ServerError
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.pool import ServerPool
 from pytest_specdec.measure.progress import Progress
 from pytest_specdec.measure.sequence.findings import (
     breakdowns_of_the_other,
@@ -20,11 +19,9 @@ from pytest_specdec.measure.sequence.findings import (
     with_script,
 )
 from pytest_specdec.measure.sequence.moves import Extent, Moves, Step
-from pytest_specdec.measure.sequence.player import Player
-from pytest_specdec.measure.sequence.plays import Moment, Plays
-from pytest_specdec.measure.sequence.shrinking import leave_out_the_needless, likely_parts
+from pytest_specdec.measure.sequence.plays import Moment, Player, Plays, wrong_text
 from pytest_specdec.measure.sequence.texts import PHRASES
-from pytest_specdec.measure.sequence.wrong_text import wrong_text
+from pytest_specdec.measure.servers import ServerPool
 from pytest_specdec.records import Finding, Record
 from pytest_specdec.records.findings import Coverage
 
@@ -218,3 +215,26 @@ class Hunt:
         if theirs < ours < math.inf:
             text = f"{ours} of {_LOGPROB_TOKENS} tokens come without their log-probabilities."
             yield Finding("logprobs", f"{text} If your client uses those, turn speculation off.")
+
+
+def likely_parts(whole: list[Moment]) -> Iterator[list[Moment]]:
+    """The last step, then more and more before it, after the first request that was the same."""
+    same = [steps for steps in whole[:-1] if steps[0].request == whole[-1][0].request][:1]
+    size = 1
+    while size + len(same) < len(whole):
+        yield [*same * (size > 1), *whole[-size:]]
+        size *= 3
+    yield whole
+
+
+def leave_out_the_needless(moments: list[Moment], shows: Callable[[list[Moment]], bool]) -> None:
+    """Halves, then quarters, then single steps, for as long as the fault still `shows`."""
+    size = (len(moments) - 1) // 2 or 1
+    while size:
+        at = 0
+        while at + size < len(moments):
+            if shows(fewer := moments[:at] + moments[at + size :]):
+                moments = fewer
+            else:
+                at += size
+        size //= 2

@@ -7,11 +7,11 @@ from enum import Enum, auto
 from itertools import cycle, islice
 
 from pytest_specdec.abilities import HangsUp, Tokenizes
-from pytest_specdec.analysis.faults.memory import WINDOW, is_growing
+from pytest_specdec.analysis.faults.symptoms import WINDOW, is_growing
 from pytest_specdec.engine import Request
-from pytest_specdec.measure.depths import doubling_depths
-from pytest_specdec.measure.pool import Server
+from pytest_specdec.measure.requests import doubling_depths
 from pytest_specdec.measure.sequence.texts import IMAGE, PHRASES, PROSE, TOOL_CALL
+from pytest_specdec.measure.servers import Server
 from pytest_specdec.records import Record
 from pytest_specdec.records.findings import IMAGES, SHARED_CONTEXT, SLEEP
 

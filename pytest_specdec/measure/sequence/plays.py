@@ -1,16 +1,95 @@
-"""One sequence, as each of two servers went through it."""
+"""One sequence as each of two servers went through it, and whether their texts differ."""
 
+import time
+import uuid
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from itertools import accumulate, chain, repeat
 
-from pytest_specdec.analysis.faults.sequence import Exchange, Suspect, suspects
+from pytest_specdec.abilities import GivesLogprobs, HangsUp
+from pytest_specdec.analysis.faults.sequence import Exchange, Suspect, Trouble, suspects
+from pytest_specdec.analysis.output.lossless import judge
+from pytest_specdec.cache import digest
+from pytest_specdec.engine import Endpoint
+from pytest_specdec.errors import DisconnectedError, OverContextError, RequestError, ServerError
 from pytest_specdec.measure.arm import Arm
+from pytest_specdec.measure.audit import Auditor, audit_without_server, calibrate
+from pytest_specdec.measure.concurrency import at_once
+from pytest_specdec.measure.progress import Progress
 from pytest_specdec.measure.sequence.moves import Step
-from pytest_specdec.measure.sequence.player import Played
+from pytest_specdec.measure.sequence.texts import IMAGE, PROSE
+from pytest_specdec.measure.servers import Server, ServerPool, Supervisor
+from pytest_specdec.records import Audit, Calibration, Record, Reply, Usage
 
+Played = Record | Trouble
 Moment = Sequence[Step]  # steps that are sent together
+_LEAST_AUDITS = 8  # of replies that differ, however long they take
+
+
+class Player:
+    def __init__(self, pool: ServerPool, progress: Progress) -> None:
+        self.pool, self._progress, self._supervisor = pool, progress, Supervisor(pool)
+
+    def server(self, arm: Arm, fresh: bool = False) -> Server:
+        """Raises ServerError if it won't start."""
+        if fresh or arm not in self.pool.running:
+            self.pool.close()
+            self._supervisor.launch = uuid.uuid4().hex[:12]
+        if (server := self._supervisor.server(arm)) is None:
+            raise ServerError(arm.failure)
+        return server
+
+    def send(self, arm: Arm, steps: Sequence[Step]) -> list[Played]:
+        """At the same moment. A server that is gone or silent is stopped."""
+        server = self.server(arm)
+        self._progress.show(f"looking for faults: {steps[0].what}")
+        with server.meter.measuring(set()):
+            ask = partial(_ask, server, len(steps))
+            answers = at_once(ask, steps) if steps[1:] else [ask(steps[0])]
+        played: list[Played] = []
+        for step, answer in zip(steps, answers, strict=True):
+            if isinstance(answer, Reply):
+                played.append(_record(step, answer, len(steps), server.meter.usage))
+            else:
+                played.append(self._trouble(arm, server, answer))
+        return played
+
+    def _trouble(self, arm: Arm, server: Server, error: Exception) -> Trouble:
+        gone = server.why_gone(0.5 if isinstance(error, DisconnectedError) else 0)
+        if not gone and isinstance(error, RequestError):
+            return Trouble("error", str(error), isinstance(error, OverContextError))
+        return Trouble(
+            "crash" if gone else "hang", f"{gone or error}. Its log says: {self.pool.stop(arm)}"
+        )
+
+
+def _ask(server: Server, users: int, step: Step) -> Reply | Exception:
+    endpoint, request = server.endpoint, replace(step.request, users=users)
+    try:
+        if request.cancelled and isinstance(endpoint, HangsUp):
+            endpoint.abandon(request)
+            return Reply.of_text("", 0, "limit", 0, 0)
+        return endpoint.generate(request)
+    except (RequestError, ServerError) as error:
+        return error
+
+
+def _record(step: Step, reply: Reply, users: int, usage: Usage) -> Record:
+    asked = replace(step.request, slot=None, cached=False, idle_s=0)
+    return Record(
+        **{field.name: getattr(reply, field.name) for field in fields(Reply)},
+        prompt=step.what,
+        content=digest([repr(asked)]),
+        conversation=step.conversation,
+        media=step.request.chat is IMAGE,
+        users=users,
+        block="",
+        launch="",
+        usage=usage,
+    )
 
 
 @dataclass
@@ -63,3 +142,39 @@ class Plays:
     def up_to(self, suspect: Suspect) -> list[Moment]:
         ends = list(accumulate(map(len, self.moments)))
         return self.moments[: bisect_right(ends, suspect.at) + 1]
+
+
+def wrong_text(plays: Plays, other: Endpoint, seconds: float) -> list[Suspect]:
+    """By the word of the `other` server. These audits are no part of the run's verdict."""
+    audits, noise = _audits(plays, other, time.monotonic() + seconds), list[Calibration]()
+    if audits and isinstance(other, GivesLogprobs):
+        with suppress(RequestError, ServerError):
+            noise = [calibrate(other, "", other.encode(PROSE[:200]), cached=False)]
+    if (verdict := judge(list(audits.values()), noise, len(audits))).verdict != "lossy":
+        return []
+    worst = verdict.cases[0].divergence
+    at = next(at for at, audit in audits.items() if worst in audit.divergences)
+    text = f"the reply differs from {plays.other_name}'s: {verdict.reason}"
+    return [Suspect("history", at, text, is_certain=True)]
+
+
+def _audits(plays: Plays, other: Endpoint, until: float) -> dict[int, Audit]:
+    """Of the replies that differ, by their place. The last go first, since they are cached."""
+    audits, seen, steps = dict[int, Audit](), set[tuple[str, str, str]](), plays.steps
+    for at, exchange in reversed(list(enumerate(plays.exchanges))):
+        if not exchange.pair:
+            continue
+        ours, theirs = exchange.pair
+        # A request that is sent again shows the same near-tie again, which is no new evidence.
+        reply = (ours.content, ours.text, theirs.text)
+        if ours.truncated or theirs.truncated or ours.lost_ids or reply in seen:
+            continue
+        seen.add(reply)
+        audit, ids = audit_without_server(ours, theirs, plays.arm.k), steps[at].request.ids
+        has_time = len(audits) < _LEAST_AUDITS or time.monotonic() < until
+        if not audit and ids and has_time and isinstance(other, GivesLogprobs):
+            with suppress(RequestError, ServerError):
+                audit = Auditor(other, ids, ours, theirs, plays.arm.k).audit(0)
+        if audit and audit.divergences:
+            audits[at] = audit
+    return audits

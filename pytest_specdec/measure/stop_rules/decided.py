@@ -8,11 +8,10 @@ from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.measure import one_core
 from pytest_specdec.measure.arm import Arm, on_both_builds
 from pytest_specdec.measure.group import Group
-from pytest_specdec.measure.loop import Work
-from pytest_specdec.measure.progress import duration
+from pytest_specdec.measure.loop import WayOfTiming, Work, on_one_core, side_by_side
 from pytest_specdec.measure.stop_rules.session import short_requests
-from pytest_specdec.measure.timings import WayOfTiming, on_one_core, side_by_side
 from pytest_specdec.prompts.prompt import Prompt, cycle_from
+from pytest_specdec.screen import duration
 from pytest_specdec.suite.schema import Gate
 
 _LEAST_LAUNCHES, _LEAST_LAUNCHES_ON_ONE_CORE = 5, 4

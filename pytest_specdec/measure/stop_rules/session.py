@@ -9,13 +9,12 @@ from itertools import count, cycle, islice
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
-from pytest_specdec.measure.loop import Work
+from pytest_specdec.measure.loop import Block, WayOfTiming, Work, on_one_core, side_by_side
 from pytest_specdec.measure.one_core import why_not_on_one_core
 from pytest_specdec.measure.sequence.hunt import Hunt
-from pytest_specdec.measure.stop_rules.walk import Reach, Walk
-from pytest_specdec.measure.timings import Block, WayOfTiming, on_one_core, side_by_side
+from pytest_specdec.measure.stop_rules.walk import Walk, WalkLimits
 from pytest_specdec.prompts.prompt import Prompt
-from pytest_specdec.records.traffic import CHARS_PER_TOKEN
+from pytest_specdec.records.index import CHARS_PER_TOKEN
 
 _USERS_SHARE, _DEEPER_SHARE = 0.25, 0.4  # of the time, where there is more to do than the turns
 _SEQUENCE_SHARE = 0.05  # for each server
@@ -26,14 +25,14 @@ _SHORT_CHARS = 4000  # of a request in a wave, so that no slot has a long contex
 
 def through_the_session(
     group: Group,
-    reach: Reach,
+    limits: WalkLimits,
     seconds: float,
     seed: int = 0,
     forks: bool = True,
     hunts: Sequence[Hunt] = (),
 ) -> Iterator[Work]:
     end, arms = time.monotonic() + seconds, group.cells or group.arms
-    if not any(arm.lacking() for arm in arms) and not _lacks_waves(arms, reach):
+    if not any(arm.lacking() for arm in arms) and not _lacks_waves(arms, limits):
         return
 
     def play_sequences(arm: Arm) -> None:
@@ -49,14 +48,14 @@ def through_the_session(
 
             for_waves = _USERS_SHARE * left() * (turns and users)
             if turns:
-                yield from _turns(Walk(group, reach, seed), reach, lambda: left() - for_waves)
+                yield from _turns(Walk(group, limits, seed), limits, lambda: left() - for_waves)
             if users:
-                yield from in_time(waves(group.prompts, reach.users), left)
+                yield from in_time(waves(group.prompts, limits.users), left)
 
         work = Work.for_all(arms, [], share * (end - time.monotonic()), timing)
         return replace(work, choose=blocks, forks=forks, first=play_sequences)
 
-    has_waves = _lacks_waves(arms, reach)
+    has_waves = _lacks_waves(arms, limits)
     if can_share_a_core(group):
         yield launch(on_one_core, 1 - _USERS_SHARE * has_waves, turns=True, users=False)
         if not group.why_not_on_one_core:
@@ -66,12 +65,12 @@ def through_the_session(
     yield launch(side_by_side, 1, turns=True, users=has_waves)
 
 
-def _turns(walk: Walk, reach: Reach, left: Callable[[], float]) -> Iterator[Block]:
-    if reach.is_ours:
+def _turns(walk: Walk, limits: WalkLimits, left: Callable[[], float]) -> Iterator[Block]:
+    if limits.is_ours:
         yield from walk.deepening(left)
         return
-    longest = max(turn.size for turn in reach.turns) / CHARS_PER_TOKEN
-    for_deeper = _DEEPER_SHARE * left() * ((reach.depth or 0) > EXTRAPOLATED_BEYOND * longest)
+    longest = max(turn.size for turn in limits.turns) / CHARS_PER_TOKEN
+    for_deeper = _DEEPER_SHARE * left() * ((limits.depth or 0) > EXTRAPOLATED_BEYOND * longest)
     yield from walk.through_the_traffic(lambda: left() - for_deeper)
     yield from walk.beyond_the_traffic(short_requests(walk.prompts), left)
 
@@ -84,9 +83,9 @@ def can_share_a_core(group: Group) -> bool:
     return (has_one_thread or len(group.arms[0].device.cpus) <= _FEW_CPUS) and group.together
 
 
-def _lacks_waves(arms: Sequence[Arm], reach: Reach) -> bool:
+def _lacks_waves(arms: Sequence[Arm], limits: WalkLimits) -> bool:
     most = (max((record.users for record, _ in arm.pairs()), default=1) for arm in arms)
-    return min(most) < reach.users and any(arm.reference for arm in arms)
+    return min(most) < limits.users and any(arm.reference for arm in arms)
 
 
 def in_time(blocks: Iterable[Block], left: Callable[[], float]) -> Iterator[Block]:

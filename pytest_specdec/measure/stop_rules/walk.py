@@ -14,16 +14,14 @@ from typing import Any
 import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Floats
-from pytest_specdec.analysis.session.counts import Counts, counts_of
-from pytest_specdec.analysis.session.curves import Curve
+from pytest_specdec.analysis.session.counts import Counts, Curve, counts_of
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND
-from pytest_specdec.measure.depths import SHALLOWEST, doubling_depths
 from pytest_specdec.measure.group import Group
-from pytest_specdec.measure.requests import GREEDY_TOKENS, usual_limit
-from pytest_specdec.measure.timings import Block
+from pytest_specdec.measure.loop import Block
+from pytest_specdec.measure.requests import GREEDY_TOKENS, SHALLOWEST, doubling_depths, usual_limit
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Record
-from pytest_specdec.records.traffic import CHARS_PER_TOKEN, LONGEST_REPLY, Turn
+from pytest_specdec.records.index import CHARS_PER_TOKEN, LONGEST_REPLY, Turn
 
 _READING_SHARE = 0.85  # of the time, at the most, so that there is some left to write in
 _LONGEST_STEP = 2.5  # times the depth so far, so that costs are known at a few depths
@@ -37,7 +35,7 @@ _GREEDY_REPEATS, _GREEDY_SHARE = 4, 0.05  # at the most; and of the time that is
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reach:
+class WalkLimits:
     """How far to go."""
 
     turns: list[Turn]
@@ -51,8 +49,8 @@ class Reach:
 
 
 class Walk:
-    def __init__(self, group: Group, reach: Reach, seed: int) -> None:
-        self._group, self._reach, self.prompts = group, reach, group.prompts
+    def __init__(self, group: Group, limits: WalkLimits, seed: int) -> None:
+        self._group, self._limits, self.prompts = group, limits, group.prompts
         self._rng = random.Random(seed)
         self._usual_limit = group.arms[0].cell.setup.decoding.max_tokens
         self._sent: list[Prompt] = []
@@ -77,7 +75,7 @@ class Walk:
 
     def _still_ahead(self, conversations: list[list[int]]) -> list[list[int]]:
         """The first turn runs whatever the depth is, or there would be no answer."""
-        deepest = (self._sent and self._reach.depth) or math.inf
+        deepest = (self._sent and self._limits.depth) or math.inf
         found = ([t for t in own if self._counts.depth[t] <= deepest] for own in conversations)
         return [own for own in found if own and not self._group.is_hopeless]
 
@@ -134,11 +132,11 @@ class Walk:
         prompt, depth = self.prompts[turn], self._counts.depth[turn]
         if prompt.follows and prompt.follows.id not in self._ran():
             return
-        usual, known = usual_limit(prompt, self._usual_limit), self._reach.turns[turn]
+        usual, known = usual_limit(prompt, self._usual_limit), self._limits.turns[turn]
         whole = (
             max(usual, known.reply_tokens) if known.reply_tokens else known.limit or LONGEST_REPLY
         )
-        limit = self._affordable(min(whole, self._reach.longest_reply or whole), depth, seconds)
+        limit = self._affordable(min(whole, self._limits.longest_reply or whole), depth, seconds)
         needed = min(usual, known.reply_tokens or usual)
         if limit >= _LEAST_REPLY or limit >= needed or not self._sent:
             limit = usual if needed <= limit < usual else max(limit, min(needed, _LEAST_REPLY))
@@ -172,7 +170,7 @@ class Walk:
 
     def beyond_the_traffic(self, short: list[Prompt], left: Callable[[], float]) -> Iterator[Block]:
         """Two short requests at each doubling, where a greater depth was asked for."""
-        start, deepest = EXTRAPOLATED_BEYOND * self._counts.depth.max(), self._reach.depth or 0
+        start, deepest = EXTRAPOLATED_BEYOND * self._counts.depth.max(), self._limits.depth or 0
         done = {record.depth for record in self._group.arms[0].run.records}
         most = max(self._depths(1, 0), default=0) if deepest else 0
         depths = [depth for depth in doubling_depths(most) if depth > start and depth not in done]
@@ -185,7 +183,7 @@ class Walk:
         running = [arm.run for arm in self._group.running if arm.run.launches]
         contexts = (run.launches[-1].ctx or math.inf for run in running)
         room = min(contexts, default=math.inf) - self._usual_limit - _LEAST_REPLY
-        deepest = min(room, self._reach.depth or room)
+        deepest = min(room, self._limits.depth or room)
         if not start < deepest < math.inf or any("tokens" in run.lacks for run in running):
             return []
         return [round(depth) for depth in np.geomspace(deepest, max(1, start), count)[::-1]]
@@ -234,7 +232,7 @@ class Walk:
         return bool(is_due and is_fit and repeat_s < _GREEDY_SHARE * seconds)
 
     def _count(self) -> Counts:
-        return counts_of(self._reach.turns, self._ran())
+        return counts_of(self._limits.turns, self._ran())
 
     def _ran(self) -> dict[str, Record]:
         run = max((arm.run for arm in self._group.arms), key=lambda own: len(own.records))
@@ -245,7 +243,7 @@ class Walk:
 
     @property
     def _lengths(self) -> Floats:
-        return np.minimum(self._counts.reply, self._reach.longest_reply or math.inf)
+        return np.minimum(self._counts.reply, self._limits.longest_reply or math.inf)
 
     def _read_of(self, turn: int) -> float:
         return self._read.get(_conversation(self.prompts[turn]), 0)

@@ -9,12 +9,12 @@ from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.outcomes import Outcome, ranked
 from pytest_specdec.analysis.output.lossless import Case
 from pytest_specdec.analysis.session.saving import Part, Saving
-from pytest_specdec.analysis.speed.figures import Figures
-from pytest_specdec.analysis.speed.thresholds import pays
+from pytest_specdec.analysis.speed.figures import Figures, pays
 from pytest_specdec.campaigns import VERSUS
+from pytest_specdec.kinds import is_ngram
 from pytest_specdec.records import Finding
-from pytest_specdec.records.kinds import is_ngram
-from pytest_specdec.report.answer import brief, counted, share_words
+from pytest_specdec.report.answer import brief, share_words
+from pytest_specdec.shell import counted
 from pytest_specdec.store import Store
 
 MISMATCH_BELOW = 0.05  # acceptance

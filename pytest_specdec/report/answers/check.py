@@ -6,14 +6,13 @@ from itertools import starmap
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.outcomes import worst_of
 from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted, fastest, speedups
+from pytest_specdec.kinds import is_ngram
 from pytest_specdec.records import Asked, Finding
-from pytest_specdec.records.kinds import is_ngram
 from pytest_specdec.report.answer import (
     Answer,
     Bar,
     Chart,
     Step,
-    counted,
     figures_of,
     less_or_more,
     sentences,
@@ -58,6 +57,7 @@ from pytest_specdec.report.answers.output import (
     worst_cases,
 )
 from pytest_specdec.report.answers.study import time_saved_charts
+from pytest_specdec.shell import counted
 
 SIDES = ("without speculation", "your setting")
 _WORTH_TRYING = 1.04

@@ -1,28 +1,11 @@
 """Two results folders side by side, in words and tables."""
 
-from pytest_specdec.analysis.change.comparison import Row, TwoFolders
+from pytest_specdec.analysis.change.two_folders import Row, TwoFolders
 from pytest_specdec.report.answer import MOST_BARS, Answer, Bar, Chart
-from pytest_specdec.report.page import Page
-from pytest_specdec.report.render.html import as_html
-from pytest_specdec.report.render.terminal import as_text, shown
 from pytest_specdec.report.tables.table import Estimate, Table, table
-from pytest_specdec.store import Store
 
 _ALIKE = " Build, machine, settings and prompts are the same."
 _UNIDENTIFIED = " What lies behind a script, a container, a URL or -hf may differ."
-
-
-def comparison_text(comparison: TwoFolders, detail: bool) -> str:
-    answer = _answer(comparison)
-    rows = _table(comparison).without("campaign")
-    left_out = dict.fromkeys(
-        f"{row.figure} ({row.why_not})" for row in comparison.rows if row.why_not
-    )
-    if left_out:
-        answer.facts.append(("No interval", f"{', '.join(left_out)}. -v shows these figures."))
-    return "\n\n".join(
-        [as_text(answer, in_full=True), *([shown(rows)] if detail and rows.rows else [])]
-    )
 
 
 def _headline(comparison: TwoFolders) -> str:
@@ -39,7 +22,7 @@ def _verdict(row: Row) -> str:
     return "changed" if row.differs else "no clear change"
 
 
-def _table(comparison: TwoFolders) -> Table:
+def compare_table(comparison: TwoFolders) -> Table:
     return table(
         "compare",
         "Side by side",
@@ -58,19 +41,7 @@ def _table(comparison: TwoFolders) -> Table:
     )
 
 
-def write_comparison(comparison: TwoFolders, store: Store) -> None:
-    store.save("compare.json", comparison)
-    answer = _answer(comparison)
-    page = Page(
-        title="Two runs side by side",
-        answers=[answer],
-        files=["compare.json"],
-        tables=[_table(comparison)],
-    )
-    store.files.write("compare.html", as_html(page).encode())
-
-
-def _answer(comparison: TwoFolders) -> Answer:
+def compare_answer(comparison: TwoFolders) -> Answer:
     changed = [row for row in comparison.rows if row.change is not None][:MOST_BARS]
     bars = [Bar(f"{r.cell}, {r.figure}", r.change, r.change_ci, _verdict(r)) for r in changed]
     chart = Chart(
@@ -81,4 +52,6 @@ def _answer(comparison: TwoFolders) -> Answer:
     )
     facts = [("Differs", f"{what}: {a} -> {b}") for what, (a, b) in comparison.differences.items()]
     facts += [("Note", note) for note in comparison.notes]
+    if left_out := dict.fromkeys(f"{r.figure} ({r.why_not})" for r in comparison.rows if r.why_not):
+        facts.append(("No interval", f"{', '.join(left_out)}. The full table has these figures."))
     return Answer(headline=_headline(comparison), charts=[chart] if bars else [], facts=facts)

@@ -6,17 +6,17 @@ from itertools import pairwise
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND
 from pytest_specdec.analysis.session.saving import AtDepth, AtUsers, round_to_two_digits
-from pytest_specdec.analysis.speed.thresholds import against
+from pytest_specdec.analysis.speed.figures import against
 from pytest_specdec.report.answer import (
     Bar,
     Chart,
-    counted,
     figures_of,
     sentences,
     share_words,
     tokens_words,
 )
 from pytest_specdec.report.tables.table import Table
+from pytest_specdec.shell import counted
 
 _SAME = 0.05  # of the time
 SPEED_WORDS = {"pass": "faster", "fail": "slower", "inconclusive": "unclear"}

@@ -11,8 +11,8 @@ from pytest_specdec.analysis.change.drift import Drift
 from pytest_specdec.analysis.change.gate_rule import PASSES, THREADS_MARGIN, GateCell
 from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
 from pytest_specdec.analysis.summary import GateResult
+from pytest_specdec.errors import remedy
 from pytest_specdec.records import Asked
-from pytest_specdec.remedies import remedy
 from pytest_specdec.report.answer import MOST_BARS, Answer, Bar, Chart, Safety, Step, brief, rows_of
 from pytest_specdec.report.answers.cells import fault_headline, finding_sentences
 from pytest_specdec.report.answers.commands import again, bisecting, for_longer, saving_a_baseline

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pytest_specdec.analysis.cell.parts import CellResult
-from pytest_specdec.analysis.speed.figures import Figures
-from pytest_specdec.analysis.speed.thresholds import pays
+from pytest_specdec.analysis.speed.figures import Figures, pays
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.report.answer import (
     MOST_BARS,

@@ -6,16 +6,14 @@ from itertools import groupby
 from typing import Any
 
 from pytest_specdec.analysis.cell.parts import CellResult
-from pytest_specdec.analysis.choice.by_users import Schedule
-from pytest_specdec.analysis.choice.decision import WORTH_A_CHANGE, Decision, Standing
 from pytest_specdec.analysis.outcomes import ranked
+from pytest_specdec.analysis.tuning import WORTH_A_CHANGE, Decision, Schedule, Standing
 from pytest_specdec.records import Asked
 from pytest_specdec.report.answer import (
     Answer,
     Fact,
     Step,
     brief,
-    counted,
     figures_of,
     less_or_more,
     rows_of,
@@ -37,6 +35,7 @@ from pytest_specdec.report.answers.output import (
 )
 from pytest_specdec.report.answers.study import time_saved_charts
 from pytest_specdec.report.tables.table import Table, estimate, table
+from pytest_specdec.shell import counted
 
 
 def tune_answer(decision: Decision, asked: Asked) -> Answer:

@@ -1,7 +1,7 @@
 """The answer of `versus`: is the second command better than the first?"""
 
-from pytest_specdec.analysis.choice.two_commands import TwoCommands
-from pytest_specdec.analysis.speed.thresholds import against
+from pytest_specdec.analysis.change.two_commands import TwoCommands
+from pytest_specdec.analysis.speed.figures import against
 from pytest_specdec.records import Asked
 from pytest_specdec.report.answer import Answer, Bar, Chart, Fact, Safety, Step, brief, sentences
 from pytest_specdec.report.answers.cells import (

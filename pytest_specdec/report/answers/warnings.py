@@ -1,10 +1,9 @@
 """What a reader should know before trusting the figures, each with its remedy."""
 
-import re
 from collections.abc import Iterator
 
 from pytest_specdec.analysis.cell.parts import CellResult
-from pytest_specdec.remedies import remedy
+from pytest_specdec.errors import remedy
 
 
 def warnings_for(cells: list[CellResult]) -> list[str]:
@@ -48,7 +47,7 @@ def _about_the_build(cell: CellResult) -> Iterator[str]:
         if machine.idle_gpus:
             yield unused_gpu(machine.idle_gpus)
         if not machine.gpus and (
-            text := unused_vectors(cell.launch.system_info, machine.cpu_features)
+            text := unused_vectors(cell.launch.cpu_features, machine.cpu_features)
         ):
             yield text
 
@@ -60,11 +59,10 @@ def unused_gpu(names: list[str]) -> str:
     )
 
 
-def unused_vectors(system_info: str, cpu_features: list[str]) -> str | None:
-    used = set(re.findall(r"(\w+) = 1\b", system_info))
+def unused_vectors(used: list[str] | None, cpu_features: list[str]) -> str | None:
     # AVX2 is what matters on x86: a build with it and without AVX-512 is fine.
     needed = next((name for name in ("AVX2", "AVX", "NEON") if name in cpu_features), None)
-    if not system_info or needed is None or needed in used:
+    if used is None or needed is None or needed in used:
         return None
     return (
         f"This build doesn't use the CPU's vector instructions ({needed}), so drafting rarely "

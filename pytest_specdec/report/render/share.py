@@ -94,7 +94,7 @@ def _set_up(cells: list[CellResult], summary: Summary) -> Iterator[str]:
             f"{', '.join(machine.gpus) or machine.cpu} ({machine.system}){threads}"
         )
         sizes = [f"{cell.entry.ctx:,} tokens"] if cell.entry.ctx else []
-        sizes += [f"requests up to {cell.session.depth:,} deep"] if cell.session else []
+        sizes += [f"prompts of up to {cell.session.depth:,}"] if cell.session else []
         facts["Context"].append(", with ".join(sizes) or "not known")
     return (f"{label}: {'; '.join(dict.fromkeys(values))}." for label, values in facts.items())
 

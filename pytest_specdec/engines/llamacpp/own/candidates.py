@@ -10,12 +10,16 @@ from typing import Any
 from pytest_specdec.engines.llamacpp.arguments import K_FLAGS, Arguments
 from pytest_specdec.engines.llamacpp.drafting import why_unsupported
 from pytest_specdec.engines.llamacpp.help_text import Help
+from pytest_specdec.engines.llamacpp.models.header import (
+    has_mtp_head,
+    kind_of_file,
+    read_header,
+    vocabulary_mismatch,
+)
+from pytest_specdec.engines.llamacpp.models.source import Model
 from pytest_specdec.errors import ModelError
-from pytest_specdec.models.compatibility import has_mtp_head, kind_of_file, vocabulary_mismatch
-from pytest_specdec.models.header import read_header
-from pytest_specdec.models.source import Model
+from pytest_specdec.kinds import Kind, kind_named
 from pytest_specdec.shell import command_line
-from pytest_specdec.suite.kinds import Kind, kind_named
 from pytest_specdec.suite.schema import OWN
 
 _NEIGHBOURS = 40  # files

@@ -9,15 +9,18 @@ import psutil
 
 from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.drafting import k_flags, lookup_flags
-from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help
+from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help, Stage
 from pytest_specdec.engines.llamacpp.known import names_the_server
-from pytest_specdec.engines.llamacpp.stages import Stage
+from pytest_specdec.engines.llamacpp.models.header import (
+    has_mtp_head,
+    kind_of_file,
+    vocabulary_mismatch,
+)
+from pytest_specdec.engines.llamacpp.models.source import Model
+from pytest_specdec.errors import remedy
+from pytest_specdec.kinds import Kind, chain_of, kind_named
 from pytest_specdec.machine.device import Memory
-from pytest_specdec.models.compatibility import has_mtp_head, kind_of_file, vocabulary_mismatch
-from pytest_specdec.models.source import Model
 from pytest_specdec.records import Finding
-from pytest_specdec.remedies import remedy
-from pytest_specdec.suite.kinds import Kind, chain_of, kind_named
 
 
 def kind_asked_for(given: Arguments, draft: Model | None = None) -> Kind | None:

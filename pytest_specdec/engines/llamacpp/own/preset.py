@@ -10,7 +10,7 @@ from pathlib import Path
 from pytest_specdec.engines.llamacpp.arguments import TARGET_FLAGS, Arguments
 from pytest_specdec.engines.llamacpp.help_text import Help, Option
 from pytest_specdec.engines.llamacpp.own.typed import Changes, Typed, chosen_name, diff_of
-from pytest_specdec.engines.shared.as_typed import (
+from pytest_specdec.engines.shared.commands import (
     text_of,
 )
 from pytest_specdec.errors import SuiteError

@@ -14,7 +14,7 @@ from pytest_specdec.engines.llamacpp.arguments import ROUTER_FLAGS, TARGET_FLAGS
 from pytest_specdec.engines.llamacpp.known import names_the_server
 from pytest_specdec.engines.llamacpp.own.typed import Typed
 from pytest_specdec.engines.llamacpp.written_files import OUTPUTS, Latch, OutOfReachError, writer_in
-from pytest_specdec.engines.shared.as_typed import MAX_FILE_BYTES
+from pytest_specdec.engines.shared.commands import MAX_FILE_BYTES
 from pytest_specdec.errors import ServerError, SuiteError
 from pytest_specdec.keys import hidden
 from pytest_specdec.known import RUNNERS

@@ -13,30 +13,28 @@ from pytest_specdec.cache import digest, file_sha256
 from pytest_specdec.engine import Description, Identity, Launcher, Place, Remarks
 from pytest_specdec.engines.llamacpp import examination
 from pytest_specdec.engines.llamacpp.arguments import DRAFT_FILE, DRAFT_REPO, Arguments
-from pytest_specdec.engines.llamacpp.build import Build
-from pytest_specdec.engines.llamacpp.devices import used_by
+from pytest_specdec.engines.llamacpp.build import Build, used_by
 from pytest_specdec.engines.llamacpp.drafting import k_flags, speculation_pins, why_unsupported
-from pytest_specdec.engines.llamacpp.endpoint import launcher_of
+from pytest_specdec.engines.llamacpp.endpoint import Fetched, fetch, launcher_of, what_it_fetches
 from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help
 from pytest_specdec.engines.llamacpp.invocation import Invocation
 from pytest_specdec.engines.llamacpp.known import names_the_server
+from pytest_specdec.engines.llamacpp.models.header import part_names
+from pytest_specdec.engines.llamacpp.models.source import Model
 from pytest_specdec.engines.llamacpp.own import candidates, mistakes
-from pytest_specdec.engines.llamacpp.own.downloads import Fetched, fetch, what_it_fetches
 from pytest_specdec.engines.llamacpp.own.setup import Setup
 from pytest_specdec.engines.llamacpp.own.typed import Changes, Typed, edited
 from pytest_specdec.engines.llamacpp.own.wrapper import runnable
-from pytest_specdec.engines.shared.container import without_variables
+from pytest_specdec.engines.shared.commands import without_variables
 from pytest_specdec.errors import ModelError, SuiteError
 from pytest_specdec.keys import HIDDEN, hidden, is_credential, without_credentials
+from pytest_specdec.kinds import Kind
 from pytest_specdec.machine.device import Device
 from pytest_specdec.machine.process import PORT
-from pytest_specdec.models.header import part_names
-from pytest_specdec.models.source import Model
 from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.shell import runnable_line, short_path, without_home
 from pytest_specdec.suite import Cell, Suite
 from pytest_specdec.suite.cells import Source, Speculation
-from pytest_specdec.suite.kinds import Kind
 from pytest_specdec.suite.schema import OWN
 
 _SPECULATIVE_VARIABLE = re.compile(r"LLAMA_ARG_(SPEC_.*|.*DRAFT.*|HFD_.*)")

@@ -13,16 +13,17 @@ import yaml
 
 from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.help_text import Help
-from pytest_specdec.engines.llamacpp.own.filters import Filters, filters_of
 from pytest_specdec.engines.llamacpp.own.typed import (
     Changes,
+    Filters,
     Typed,
     chosen_name,
     diff_of,
     diff_of_flags,
+    filters_of,
     typed_command,
 )
-from pytest_specdec.engines.shared.as_typed import (
+from pytest_specdec.engines.shared.commands import (
     MAX_FILE_BYTES,
     text_of,
 )

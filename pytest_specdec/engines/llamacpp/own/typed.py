@@ -1,4 +1,4 @@
-"""A command as its owner keeps it, and small edits to it."""
+"""A command as its owner keeps it, with what its proxy does to a request, and small edits to it."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,19 +7,49 @@ from pathlib import Path
 from typing import Any
 
 from pytest_specdec.engines.llamacpp.arguments import Arguments
-from pytest_specdec.engines.llamacpp.own.filters import Filters, filtered
-from pytest_specdec.engines.shared.as_typed import (
+from pytest_specdec.engines.shared.commands import (
     words_and_variables,
 )
-from pytest_specdec.errors import WhichModelError
+from pytest_specdec.errors import WhichModelError, remedy
 from pytest_specdec.machine.process import PORT
 from pytest_specdec.records import Finding
-from pytest_specdec.remedies import remedy
 from pytest_specdec.shell import command_line
 
+# In order. None takes a key out, a.b is a key in another, and a? is set only if it is missing.
+Filters = dict[str, Any]
 Changes = Mapping[str, str | None]  # a flag, and its new value or None to take it out
 ASK_IT = "Start the server as you always do, and use --running."
 UNNAMED = "server"  # a target's name when the user gave none
+
+
+def filters_of(stripped: Iterable[str], *stages: Mapping[str, Any]) -> Filters:
+    """A later stage overrides an earlier one."""
+    filters: Filters = dict.fromkeys(stripped)
+    for stage in stages:
+        for key, value in stage.items():
+            if key not in filters or not key.endswith("?"):
+                filters.pop(key, None)
+                filters[key] = value
+    return {key: value for key, value in filters.items() if key.rstrip("?") != "model"}
+
+
+def filtered(body: Mapping[str, Any], filters: Filters) -> dict[str, Any]:
+    result = {key: value for key, value in body.items() if value is not None}
+    for key, value in filters.items():
+        result = _with(result, key.rstrip("?").split("."), value, forced=not key.endswith("?"))
+    return result
+
+
+def _with(table: dict[str, Any], path: list[str], value: Any, forced: bool) -> dict[str, Any]:
+    key, *deeper = path
+    if deeper:
+        inner = table[key] if isinstance(table.get(key), dict) else {}
+        value = _with(inner, deeper, value, forced) or None
+    elif key in table and not forced:
+        return table
+    if value is None:
+        return {other: kept for other, kept in table.items() if other != key}
+    return table | {key: value}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pytest_specdec.engines.llamacpp.own.typed import ASK_IT, Typed, typed_command
-from pytest_specdec.engines.shared.as_typed import ASSIGNMENT, text_of
+from pytest_specdec.engines.shared.commands import ASSIGNMENT, text_of
 from pytest_specdec.errors import SuiteError
 
 _SETTING = re.compile(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.*?)[ \t]*$", re.MULTILINE)

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_specdec.engines.llamacpp.arguments import Arguments
+from pytest_specdec.engines.llamacpp.build import listed_gpus
 from pytest_specdec.engines.llamacpp.client import Client
-from pytest_specdec.engines.llamacpp.devices import listed_gpus
 from pytest_specdec.engines.llamacpp.help_text import Help
 from pytest_specdec.engines.llamacpp.known import names_the_server
 from pytest_specdec.engines.llamacpp.own.script import server_command

@@ -1,1 +1,0 @@
-"""Which setting is best?"""

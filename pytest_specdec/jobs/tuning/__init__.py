@@ -1,0 +1,1 @@
+"""`specdec tune`: the settings to try, the search among them, and its answer."""
