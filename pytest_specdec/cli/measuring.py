@@ -69,7 +69,7 @@ def check(
 
     if not (target := sources.target_from(given)):
         raise click.UsageError(
-            "Give your server: specdec check --running, or specdec check -- COMMAND"
+            "Give your server, with `specdec check --running` or `specdec check -- COMMAND`."
         )
     measure = {"servers": servers, "resync_every": 1}
     tables = sources.traffic_tables(prompts, max_tokens) | {"measure": measure}

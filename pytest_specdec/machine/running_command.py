@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from pytest_specdec.errors import SuiteError
+from pytest_specdec.errors import SuiteError, remedy
 from pytest_specdec.keys import hidden, is_credential, matters, servers
 from pytest_specdec.known import PYTHON, RUNNERS, SHELL, fits, program_name
 from pytest_specdec.machine.running_servers import (
@@ -26,7 +26,6 @@ from pytest_specdec.machine.running_servers import (
 )
 from pytest_specdec.shell import command_line, find_program
 
-_INSTEAD = "Give its command after --, or its address with --url"
 # From a setting that `docker inspect` shows, to the option of `docker run` that makes it.
 _CONTAINER_OPTIONS = {
     "Config": {"Env": "-e", "WorkingDir": "--workdir", "User": "--user"},
@@ -76,10 +75,14 @@ def running_command(wanted: str) -> RunningCommand:
     except psutil.AccessDenied as error:
         raise SuiteError(
             f"Process {name} is another user's, so its variables and folder can't be read. Run "
-            f"specdec as that user. Or else: {_INSTEAD.lower()}."
+            f"specdec as that user. {_instead()}"
         ) from error
     except psutil.Error as error:
         raise SuiteError(f"Process {name} has just ended. Start your server again.") from error
+
+
+def _instead() -> str:
+    return f"Or give its command after --{remedy(', or its address with --url')}."
 
 
 def _choices(listed: dict[str, str]) -> str:
@@ -88,7 +91,7 @@ def _choices(listed: dict[str, str]) -> str:
             "No server is running a model here. Start yours, or send llama-swap or a router a "
             "request so that it loads one. Or give its command after --."
         )
-    lines = (f"  --running {name}  {line[:200]}" for name, line in listed.items())
+    lines = (f"  {remedy('--running ')}{name}  {line[:200]}" for name, line in listed.items())
     return "\n".join(["Pick one:", *lines])
 
 
@@ -118,7 +121,7 @@ def _of_process(process: psutil.Process) -> RunningCommand:
     if not _has_our_files(process, words[1:]):
         raise SuiteError(
             f"Process {process.pid} sees other files than we do, as in a container or a sandbox. "
-            f"Run specdec in there. Or else: {_INSTEAD.lower()}."
+            f"Run specdec in there. {_instead()}"
         )
     dropped = "|".join([OUR_MARK, *(server.of_a_child for server in servers())])
     environment = {name: own for name, own in environment.items() if not fits(dropped, name)}
@@ -156,7 +159,8 @@ def _cautions(process: psutil.Process) -> Iterator[str]:
         listed = ",".join(map(str, sorted(cpus)))
         yield f"It is held to some CPUs. For the same, put `taskset -c {listed}` before specdec."
     if any(map(_is_a_proxy, process.parents())):
-        yield "Its proxy's filters are not applied. For those, give --llama-swap FILE."
+        advice = remedy(" For those, give --llama-swap FILE.")
+        yield f"Its proxy's filters are not applied.{advice}"
 
 
 def _has_our_files(process: psutil.Process, words: list[str]) -> bool:
@@ -202,7 +206,7 @@ def _container_command(
             return [runner, "run", *options, "--entrypoint", program, told["Image"], *arguments]
     raise SuiteError(
         f"The server is in the container {name[:12]}, which neither docker nor podman shows to "
-        f"this user. Run specdec as the container's owner. Or else: {_INSTEAD.lower()}."
+        f"this user. Run specdec as the container's owner. {_instead()}"
     )
 
 

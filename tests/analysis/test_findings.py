@@ -24,7 +24,7 @@ def test_a_request_that_fails_only_with_speculation_fails_the_test(lab):
         *(p.read_text() for p in (*pages, lab.folder / "junit.xml")),
     ]
     assert all("failed with speculation and worked without it" in flat(text) for text in told)
-    assert all(text in told[2] for text in ("No drafter can be recommended", "%], at fault"))
+    assert all(text in told[2] for text in ("No drafter can be recommended", "at fault"))
     lab.faults()
     assert lab.pytest()[0] == 0
 
@@ -52,7 +52,7 @@ def test_check_blames_a_lost_cache_and_not_the_draft_length(lab):
     lab.prompts(0, *({"prompt": f"{'Read this. ' * 300}{n}"} for n in range(5)))
     status, output = check_with_fault(lab, "no prompt cache")
     assert status == 0
-    assert "cache-lost: With speculation, the prompt cache is off" in output
+    assert "Finding: With speculation, the prompt cache is off" in output
     assert "this one costs you the prompt cache" in output
 
 

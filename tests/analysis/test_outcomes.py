@@ -48,7 +48,7 @@ def test_without_an_old_build_that_starts_a_lossy_one_is_named_and_nothing_is_gr
     lab.build(swaps={"5": WRONG})
     lab.build("old", wont_start_with="-m")
     assert gate(lab, "--", *DRAFTING) == 4
-    assert "The output is not safe: speculation changes it" in flat(lab.printed)
+    assert "Output is not safe: speculation changes it" in flat(lab.printed)
     status, output = lab.pytest("-m", "regression", "--specdec-against=old", "--specdec-no-strict")
     assert status == 4
     assert "2 failed" in output
@@ -69,7 +69,7 @@ def test_an_undecided_gate_passes_only_if_asked_to(lab):
 @pytest.mark.parametrize(
     ("worse", "told"),
     [
-        ({"prefill_ms": 6.0}, "the time to the first token changed by +"),
+        ({"prefill_ms": 6.0}, "prefill speed changed by -"),
         ({"round_ms": 240.0}, "speed changed by -8"),
     ],
 )
@@ -83,7 +83,7 @@ def test_a_loss_whose_wide_interval_is_all_past_the_tolerance_is_held(
     lab.build("old", noise_sd=0.05)
     lab.build(noise_sd=0.05, **worse)
     assert gate(lab, "--", *DRAFTING) == 1
-    assert first_line(lab).startswith("Hold. In")
+    assert first_line(lab).startswith("Hold. For")
     assert told in first_line(lab)
 
 
@@ -100,7 +100,7 @@ def test_trouble_that_a_second_try_gets_past_fails_every_job(lab, command, fault
     status, output = lab.check(*before.get(command, []), "--", *DRAFTING, command=command)
     assert status == 1
     assert f"The server {told} on p" in first_line(lab)
-    assert command == "tune" or "The output is safe" not in output
+    assert command == "tune" or "Output is unchanged" not in output
 
 
 def test_a_baselines_crash_fails_a_check_too(lab):
@@ -146,7 +146,7 @@ def test_a_build_that_stops_drafting_is_held_though_it_is_as_fast(lab, stored):
     lab.build(no_drafts=True, token_ms=12.0)
     for against in (stored, "old"):
         assert suite_gate(lab, against) == 1
-        assert first_line(lab) == "Hold. In t-ngram-k3, drafting stopped."
+        assert first_line(lab) == "Hold. For t-ngram-k3, drafting stopped."
 
 
 def test_fewer_tokens_a_round_are_held_against_a_stored_baseline_at_any_speed(lab, stored):
@@ -169,7 +169,8 @@ def test_speed_on_a_busy_runner_says_nothing_against_a_stored_baseline(lab, stor
     on_a_busy_machine(monkeypatch)
     lab.build(round_ms=60.0)
     assert suite_gate(lab, stored) == 0
-    assert "only counts and output were gated" in flat(lab.printed)
+    assert "counts and output are no worse" in first_line(lab)
+    assert "only counts and output were gated" in (lab.out / "report.md").read_text()
 
 
 def test_a_stored_baseline_knows_what_the_client_received(lab):
@@ -187,7 +188,7 @@ def test_where_neither_build_drafts_speculation_was_not_tested(lab):
     lab.build(no_drafts=True)
     assert suite_gate(lab, "build") == 5
     assert first_line(lab).startswith("Hold for now. Speculation was not tested")
-    assert "would have shown a loss of 5% in tokens per round" not in flat(lab.printed)
+    assert "a loss of 5% in tokens per round" not in (lab.out / "report.md").read_text()
 
 
 def test_a_pass_names_its_depth_its_users_and_what_was_not_tried(lab):
@@ -197,7 +198,7 @@ def test_a_pass_names_its_depth_its_users_and_what_was_not_tried(lab):
     depth = lab.own()["scope"]["depth"]
     assert status == 0
     assert 48 < depth < 300
-    assert f"The output is safe up to {depth} tokens of 8,192, with one user" in output
+    assert f"tokens up to {depth} deep, with one user" in output
     assert "Not tried: 4 users at once, images, a full shared context." in output
 
 
@@ -219,7 +220,7 @@ def test_a_run_that_other_work_disturbed_is_measured_again(lab, monkeypatch):
 
 def test_of_two_answers_the_worse_comes_first(lab):
     lab.build(leaks_mib=4)
-    lab.run("final", "health")
+    lab.run("final", "health", detail=False)
     assert lab.read("summary.json")["outcome"] == "fault"
     assert lab.printed.startswith("For a repeated request, the server still grows")
 
@@ -232,7 +233,7 @@ def test_an_error_that_only_a_request_of_our_own_meets_fails_the_run(lab):
 def test_a_slower_prefill_is_held_against_a_stored_baseline(lab, stored):
     lab.build(with_word={"ngram-simple": {"prefill_ms": 8.0}})
     assert suite_gate(lab, stored) == 1
-    assert "the time to the first token changed by +" in first_line(lab)
+    assert "prefill speed changed by -" in first_line(lab)
 
 
 def test_two_prompts_in_common_with_a_stored_baseline_ship_nothing(lab, stored):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -34,7 +35,7 @@ def test_a_session_of_100k_tokens_is_answered_in_one_launch_and_its_budget(lab, 
     assert cell["traffic"]["by_recording"] == bool(recorded_k)
     assert cell["launches"] == 1
     assert world.now < 1.05 * 900
-    assert f"Speculation helps: it saves {cell['traffic_time_saved']:.0%} of the time" in output
+    assert f"Speculation saves {cell['traffic_time_saved']:.0%} of your session's time" in output
 
 
 def test_a_session_that_fits_is_replayed_whole_and_each_token_is_read_once(lab):
@@ -95,7 +96,7 @@ def test_a_short_budget_skips_no_turn_whose_reply_the_next_one_needs(lab):
 
 def test_nothing_is_said_to_help_while_half_of_the_tokens_lie_beyond_what_ran(lab):
     world = World(seed=2, turns=20, depth=20_000, load_s=10, gives_up_after=300)
-    assert "Speculation helps" not in clocked.run(lab, world, budget="150s")
+    assert "Speculation saves" not in clocked.run(lab, world, budget="150s")
 
 
 def test_rounds_that_cost_four_times_more_beyond_a_depth_show_at_that_depth(lab):
@@ -121,7 +122,7 @@ def test_a_slower_prefill_is_a_loss_on_the_default_session_and_its_parts_add_up(
     lab.build(with_word={"draft-simple": {"prefill_ms": 3.0}})
     status, output = lab.specdec("check", "--out", lab.out, "--", *DRAFTING, "-c", 32768)
     assert status == 0
-    assert "Speculation hurts" in output
+    assert "Speculation takes" in output
     assert lab.own()["traffic"]["depth"] > 32_000
     assert lab.own()["by_depth"][-1]["time_saved"] < -0.3
     assert_parts_add_up(lab.own())
@@ -151,7 +152,7 @@ def test_the_depth_at_which_it_stops_paying_is_found(lab):
     output = clocked.run(lab, world)
     paying = [point["depth"] for point in lab.own()["by_depth"] if point["time_saved"] > 0]
     assert world.crossing() / 2.5 < max(paying) < 2 * world.crossing()
-    assert "It stops paying at a depth of about" in output
+    assert re.search(r"pays up to about \d+k tokens", output)
 
 
 def test_what_a_short_budget_did_not_reach_is_marked(lab):
@@ -181,7 +182,8 @@ def test_a_server_that_loses_with_four_users_is_told_so(lab):
     output = clocked.run(lab, world, "--users", 4)
     saved = {point["users"]: point["time_saved"] for point in lab.own()["by_users"]}
     assert saved == pytest.approx({n: world.time_saved(users=n) for n in (1, 2, 4)}, abs=0.12)
-    assert "With 4 users at once it takes" in output
+    assert "pays up to 2 users" in output
+    assert "Turn speculation off on a server that often has 4 users at once" in output
 
 
 @pytest.mark.parametrize(("draft_cost", "right", "own"), [(0.5, 0.7, 8), (0.02, 0.93, 2)])
@@ -232,7 +234,7 @@ def test_thinking_that_the_history_drops_is_priced(lab):
 def test_a_drafter_that_gives_up_in_a_long_request_is_not_said_to_help(lab):
     output = clocked.run(lab, World(turns=12, depth=30_000, gives_up_after=300))
     assert lab.own()["traffic_time_saved_ci"][0] < 0
-    assert "Speculation helps" not in output
+    assert "Speculation saves" not in output
 
 
 def test_tune_is_not_misled_by_small_requests_beside_a_deep_conversation(lab):

@@ -41,16 +41,13 @@ PRINTED_BY = {
     "cli/sources.py": [
         n for n, c in COMMANDS.items() if isinstance(c, sources.TakesCommand) and n != "log"
     ],
-    "cli/log.py": ["log"],
+    "cli/measuring.py": ["check", "tune", "versus"],
+    "jobs/log.py": ["log"],
     "report/answers/log.py": ["log"],
-    "jobs/recorder.py": ["record"],
-    "jobs/traffic_log.py": ["record"],
-    "jobs/tune": ["tune"],
-    "jobs/bug_report.py": ["bisect"],
+    "jobs/recording/": ["record"],
+    "jobs/tuning/": ["tune"],
     "jobs/bisect.py": ["bisect"],
     "engines/llamacpp/repeat.py": [],  # shell scripts, with other programs' options
-    "engines/llamacpp/known.py": [],  # patterns, which are never printed
-    "engines/vllm/known.py": [],
 }
 COMMAND = re.compile(r"(?:^|(?<=`)|(?<=: ))(?:specdec|pytest) (?!stopped)[^`\n]+")
 
@@ -64,6 +61,8 @@ def text_of(node):
 def strings_in(node, is_remedy=False):
     """Each with its line, and whether it goes through `remedy`. Docstrings aren't printed."""
     if isinstance(node, ast.Expr) and text_of(node.value):
+        return
+    if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Known":  # patterns
         return
     if (text := text_of(node)) is not None:
         yield node.lineno, text, is_remedy

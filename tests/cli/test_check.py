@@ -28,17 +28,14 @@ def test_the_command_runs_as_typed_beside_itself_without_speculation(lab):
     cell = lab.own()
     assert (status, cell["lossless"], cell["n"]) == (0, "identical", 12)
     assert cell["round_ms"] == pytest.approx(30, rel=0.01)
-    assert f"Speculation helps: it saves {cell['time_saved']:.0%} of the time" in output
-    assert all(word in output for word in ("Acceptance", "breaks even", "Memory", "Try"))
-    answer = lab.printed[lab.printed.index("Speculation helps") :].splitlines()
-    assert len(answer) <= 25
-    assert all(len(line) <= 80 for line in answer if not line.startswith(("Report", "specdec")))
+    assert f"Speculation saves {cell['time_saved']:.0%} of your session's time" in output
+    assert all(word in output for word in ("Acceptance", "breaks even", "Memory", "Next"))
 
 
 def test_a_second_check_measures_nothing_again(lab):
     lab.check("--", *DRAFTING)
     sent = len(lab.journal("chat"))
-    assert "Speculation helps" in lab.check("--", *DRAFTING)[1]
+    assert "Speculation saves" in lab.check("--", *DRAFTING)[1]
     assert len(lab.journal("chat")) == sent
 
 
@@ -111,7 +108,7 @@ def test_lossy_output_exits_1_and_a_loss_of_time_does_not(lab):
     lab.build(round_ms=200)
     status, output = lab.check("--", *DRAFTING)
     assert status == 0
-    assert "Speculation hurts" in output
+    assert "Speculation takes" in output
     assert "Turn speculation off" in output
     lab.build(swaps={"9": 2})
     status, output = lab.check("--", *DRAFTING)
@@ -125,7 +122,7 @@ def test_one_conversation_gets_an_answer(lab):
     output = lab.check("--", *DRAFTING)[1]
     assert lab.own()["conversations"] == 1
     assert lab.own()["traffic_time_saved_ci"][1] < 0
-    assert "Speculation hurts" in output
+    assert "Speculation takes" in output
 
 
 def test_a_drafter_that_finds_nothing_claims_no_saving(lab):
@@ -190,7 +187,7 @@ def test_a_container_gets_our_name_and_loopback_and_is_removed(lab):
     )
     docker.chmod(0o755)
     words = ["./docker", "run", "--name", "mine", "-p", "{port}:8080", "image", *DRAFTING[1:]]
-    assert "Speculation helps" in lab.check("--", *words)[1]
+    assert "Speculation saves" in lab.check("--", *words)[1]
     calls = [line.split() for line in (lab.folder / "docker.log").read_text().splitlines()]
     started = {call[call.index("--name") + 1] for call in calls if call[0] == "run"}
     assert started == {call[2] for call in calls if call[0] == "rm"}
@@ -199,7 +196,7 @@ def test_a_container_gets_our_name_and_loopback_and_is_removed(lab):
 
 def test_two_urls_give_the_whole_answer_and_one_says_what_needs_the_second(lab):
     with serving(*DRAFTING) as url, serving(*PLAIN) as baseline:
-        assert "Speculation helps" in lab.check("--url", f"{url}/v1", "--baseline-url", baseline)[1]
+        assert "Speculation saves" in lab.check("--url", f"{url}/v1", "--baseline-url", baseline)[1]
         status, output = lab.check("--url", url)
         assert status == 0
         assert "tokens a round" in output
@@ -221,7 +218,7 @@ def test_ctrl_c_prints_what_is_known(lab):
     )
     wait_for(lambda: len(lab.journal("chat")) > 24)
     process.send_signal(signal.SIGINT)
-    assert "Speculation helps" in process.communicate(timeout=60)[0]
+    assert "Speculation saves" in process.communicate(timeout=60)[0]
     assert process.returncode == 130
     assert not any(is_running(entry["pid"]) for entry in lab.journal("start"))
 

@@ -40,7 +40,7 @@ def test_the_gate_prints_its_figures_and_passes_no_cell_that_it_did_not_reach(la
     words = ["--server", lab.build("slow", round_ms=60.0), "--against", "build", "--out", lab.out]
     status, output = lab.specdec("gate", *words)
     assert status == 130
-    assert f"Hold. In {CELL}, speed changed by -50.0%" in flat(output)
+    assert f"Hold. For {CELL}, decoding speed changed by -50.0%" in flat(output)
     assert verdicts(lab)["u-solo"] == "inconclusive"
     assert not (lab.out / "history.jsonl").exists()
 

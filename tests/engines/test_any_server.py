@@ -38,13 +38,13 @@ def test_equal_text_passes_and_the_answer_says_what_is_unknown(lab):
 
 
 def test_a_gain_counts_though_no_draft_could_be_counted(lab):
-    assert "Speculation helps" in check(lab, rounding=0, baseline={"token_s": 0.008})[1]
+    assert "Speculation saves" in check(lab, rounding=0, baseline={"token_s": 0.008})[1]
 
 
 def test_a_difference_too_rare_to_judge_is_shown(lab):
     status, output = check(lab, rounding=0, fault="a wrong token")
     assert status == 1 or "Judge a difference yourself" in output
-    assert "Nothing stands out" not in output
+    assert "Output is unchanged" not in output
 
 
 def test_one_url_says_that_its_drafts_are_uncounted(lab):

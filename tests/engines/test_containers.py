@@ -84,7 +84,7 @@ def test_a_compose_service_is_measured_with_and_without_its_variables(docker):
     docker.prompts(3)
     status, output = docker.check("--", "./docker", "compose", "up", "-d")
     assert status == 0
-    assert "Speculation helps" in output
+    assert "Speculation saves" in output
     assert "`oom_score_adj` was left out" in output
     assert "secret" not in output + docker.everything_stored()
 

@@ -26,10 +26,10 @@ def test_check_gives_the_time_and_says_that_acceptance_is_unknown(lab):
     assert "This engine counts no drafts" in output
 
 
-def test_text_that_differs_is_unknown_without_log_probabilities(lab):
-    output = lab.check("--", *TOY, "--guess", "--sloppy")[1]
-    assert lab.own()["lossless"] == "unknown"
-    assert "gives no log-probabilities" in output
+def test_text_that_differs_early_in_every_reply_is_lossy(lab):
+    status, output = lab.check("--", *TOY, "--guess", "--sloppy")
+    assert (status, lab.own()["lossless"]) == (1, "lossy")
+    assert "too often for rounding" in output
 
 
 def test_a_suite_runs_under_pytest(lab):

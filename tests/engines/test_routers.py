@@ -48,7 +48,7 @@ def router(lab):
 def test_a_routers_flags_reach_its_model_and_override_the_preset(router):
     router.prompts(3)
     words = f"{ROUTER} --port 8080 --ctx-size 2048 -ctk q8_0 --temp 0".split()
-    assert "Speculation helps" in router.check("--model", "coder", "--", *words)[1]
+    assert "Speculation saves" in router.check("--model", "coder", "--", *words)[1]
     assert " ".join(router.journal("start")[-1]["arguments"]).startswith(
         "--ctx-size 2048 -ctk q8_0 --temp 0 --alias fast, quick --model target.gguf"
     )

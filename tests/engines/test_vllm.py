@@ -116,7 +116,7 @@ def test_check_swaps_the_servers_and_ends_their_workers(few):
     status, output = few.check("--depth", 2048, "--", *DRAFTING, "--api-key", "hunter2hunter2")
     cell = few.own()
     assert status == 0
-    assert "Speculation helps" in output
+    assert "Speculation saves" in output
     assert cell["lossless"] in ("identical", "near-tie")
     assert 0.4 < cell["alpha_pooled"] < 0.8
     assert cell["by_depth"][-1]["depth"] > 1500

@@ -31,7 +31,7 @@ def test_the_probes_go_as_deep_as_asked_and_name_a_sleep_that_is_too_long(lab):
 def test_a_server_is_not_called_sound_without_its_probes(lab):
     output = lab.check("--budget", "0.001s", *WORDS)[1]
     assert "not every probe ran" in output
-    assert "Sound" not in output
+    assert lab.own()["health"]["verdict"] == "unproven"
 
 
 @pytest.mark.whole_sequence

@@ -244,7 +244,7 @@ def test_a_baseline_that_is_none_is_refused_and_the_log_still_told(lab, baseline
 
 def test_models_are_told_apart(lab):
     lines = [*LOADING, *requests(2), LOADING[0].replace("big", "small"), *requests(1, ms=100)]
-    assert "small: 1 request at 1,000.0 tok/s" in run(lab, lines)[1]
+    assert "small 1 1,000.0" in run(lab, lines)[1]
     run(lab, lines, "--model", "BIG")
     assert lab.read("log.json")["tok_per_s"] == 100
 

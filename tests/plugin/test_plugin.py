@@ -163,12 +163,12 @@ def collected(lab, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("expression", "files"),
-    [("not slow", {"final"}), ("not curves", {"final"}), ("ksweep and not slow", {"ksweep"})],
+    ("expression", "campaign"),
+    [("not slow", "Final"), ("not curves", "Final"), ("ksweep and not slow", "Ksweep")],
 )
-def test_only_final_runs_unless_a_campaign_is_named(lab, expression, files):
-    found = {file for file, _ in collected(lab, "-m", expression)}
-    assert found == {f"bench_cases/test_{name}.py" for name in files}
+def test_only_final_runs_unless_a_campaign_is_named(lab, expression, campaign):
+    found = {test.partition("::")[0] for _, test in collected(lab, "-m", expression)}
+    assert found == {f"Test{campaign}"}
 
 
 def test_a_test_of_two_campaigns_gets_the_cells_of_both(lab):
@@ -203,7 +203,8 @@ def test_logging_shows_launches_and_requests(lab):
 
 
 def test_the_files_that_the_first_release_wrote_still_run(lab):
-    shutil.copytree(ROOT / "tests/data/format1/bench_cases", "bench_cases", dirs_exist_ok=True)
+    shutil.rmtree("bench_cases")
+    shutil.copytree(ROOT / "tests/data/format1/bench_cases", "bench_cases")
     lab.suite(tables="[workload]\nexperiments = 'synthetic'\nseeds = 1")
     campaigns = "final or curves or ksweep or workload or regression"
     status, output = lab.pytest("-m", campaigns, "--specdec-against=build")

@@ -126,4 +126,4 @@ def test_replies_that_loop_are_counted_and_stay_out_of_the_advice(lab):
     cell = lab.own()
     assert (cell["loops"], lab.kinds()) == (3, ["loop"])
     assert cell["without_loops"]["time_saved"] < cell["time_saved"] - 0.02
-    assert "Speculation hurts" in output
+    assert "Speculation takes" in output

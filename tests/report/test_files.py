@@ -55,10 +55,11 @@ def test_the_page_opens_on_the_answer_and_needs_nothing_else(lab):
     answer = page.partition('id="tables"')[0]
     assert "<table" not in answer
     assert "<td>all</td><td>t-small-k2</td>" in page
-    assert "--spec-draft-n-max 2" in answer
-    assert all(
-        link.startswith(("#", "data:")) for link in re.findall(r'(?:src|href)="([^"]*)"', page)
-    )
+    assert "--spec-draft-n-max 2" in re.sub("</?span>", "", answer)
+    assert all(source.startswith("data:") for source in re.findall(r'src="([^"]*)"', page))
+    links = re.findall(r'<a href="([^"#]+)"', page)
+    assert {"summary.json", "share.md"} <= set(links)
+    assert all((lab.out / link).exists() for link in links)
 
 
 def test_users_text_stays_text(lab):
@@ -73,7 +74,8 @@ def test_users_text_stays_text(lab):
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes).get("src")))
     parser.feed((lab.out / "report.html").read_text())
-    assert not {("img", "x"), ("script", None)} & set(tags)
+    assert ("img", "x") not in tags
+    assert tags.count(("script", None)) == 1  # the page's own
     markdown = re.sub(r"(?s)```.*?```", "", (lab.out / "report.md").read_text())
     assert not re.search(r"<img|<script|\[l\]\(u\)", markdown)
     rows = (lab.out / "tables" / "speedup.md").read_text().splitlines()[:4]

@@ -1,5 +1,6 @@
 """share.md is short, and holds no key and no local path."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from pytest_specdec.report.page import Page
 from pytest_specdec.report.render.html import as_html
 from pytest_specdec.report.render.share import as_share
 from pytest_specdec.report.render.terminal import as_text
-from tests.support.lab import ROOT
+from tests.support.lab import ROOT, flat
 
 KEY = "sk-private-123"
 
@@ -41,7 +42,7 @@ def test_each_command_writes_one_without_its_key_or_folders(lab, verb):
     }
     lab.check(*words.get(verb, command), command=verb)
     text = (lab.out / "share.md").read_text()
-    assert len(text.splitlines()) <= 30
+    assert len(text.splitlines()) <= 20
     assert "llama-server -m target.gguf --api-key '***'" in text
     assert "Private" not in text
     assert lab.folder.name not in text
@@ -70,27 +71,39 @@ def test_each_command_writes_one_without_its_key_or_folders(lab, verb):
     ],
 )
 def test_a_command_keeps_its_flags_and_loses_its_folders(summary, typed, shown):
-    assert f"```\n{shown}\n```" in as_share(with_command(summary, typed), Answer(headline="x"))
+    assert f"Command: `{shown}`" in as_share(with_command(summary, typed), Answer(headline="x"))
 
 
 def test_a_log_loses_its_folders_and_a_reply_is_not_quoted(summary):
     finding = Finding("history", "It differs.", script="runs/a/history.sh")
     answer = Answer(
         headline="x",
-        facts=[("Cause", r"can't open '/srv/me/a.gguf' or D:\me\b.gguf, at 3 tok/s")],
+        cautions=[r"Cause: can't open '/srv/me/a.gguf' or D:\me\b.gguf, at 3 tok/s"],
         worst_cases=["'my diary'."],
         findings={finding: finding.sentence},
     )
     text = as_share(summary, answer)
     assert "history: It differs.\n- Cause: can't open 'a.gguf' or b.gguf, at 3 tok/s\n" in text
     assert "my diary" not in text
-    for whole in (as_text(answer), as_html(Page(title="", answers=[answer]))):
+    for whole in (as_text(answer, in_full=True), as_html(Page(title="", answers=[answer]))):
         assert "my diary" in whole
-        assert "sh runs/a/history.sh" in " ".join(whole.split())
+        assert "sh runs/a/history.sh" in flat(re.sub("</?span>", "", whole))
 
 
-def test_a_long_answer_is_cut_to_30_lines_and_says_so(summary):
-    answer = Answer(headline="one\ntwo", facts=[("Cause", "three\nfour")] * 50)
-    text = as_share(summary, answer)
-    assert len(text.splitlines()) == 30
-    assert "more lines are in the full report" in text
+def test_a_long_answer_is_cut_to_20_lines_and_says_so(summary):
+    text = as_share(summary, Answer(headline="one\ntwo", cautions=["three\nfour"] * 50))
+    assert len(text.splitlines()) == 20
+    assert "more remarks" in text
+
+
+@pytest.mark.real
+def test_it_has_what_a_forum_asks_for(tiny, server):
+    tiny.prompts(2)
+    words = ["llama-server", "-m", "smol.gguf", "-c", 512, "--spec-type", "ngram-simple"]
+    tiny.check("--server", server, "--max-tokens", 8, "--budget", "20s", "--", *words)
+    text = (tiny.out / "share.md").read_text()
+    assert len(text.splitlines()) <= 20
+    assert re.search(r"decoding +\| [\d.]+ tok/s +\| [\d.]+ tok/s", text)
+    assert re.search(r"Build: .*\d.*[\da-f]{7}", text)
+    assert re.search(r"Model: .*SmolLM2.*Q\d", text)
+    assert all(word in text for word in ("Device: ", "Context: 512", "`--spec-type ngram-simple`"))

@@ -90,7 +90,7 @@ class Compatible(Unprepared):
         if is_container(typed.words) and (not typed.has_port or typed.settings is not None):
             raise SuiteError(
                 f"In this container's command, write {PORT} for the port that is published, and "
-                "give its settings as flags. Or start it yourself, and give --url."
+                f"give its settings as flags. {remedy('Or start it yourself, and give --url.')}"
             )
         if not self._server:
             return typed

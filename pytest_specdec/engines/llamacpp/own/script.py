@@ -12,10 +12,10 @@ import psutil
 from pytest_specdec.engines.llamacpp import log
 from pytest_specdec.engines.llamacpp.arguments import ROUTER_FLAGS, TARGET_FLAGS
 from pytest_specdec.engines.llamacpp.known import names_the_server
-from pytest_specdec.engines.llamacpp.own.typed import Typed
+from pytest_specdec.engines.llamacpp.own.typed import ASK_IT, Typed
 from pytest_specdec.engines.llamacpp.written_files import OUTPUTS, Latch, OutOfReachError, writer_in
 from pytest_specdec.engines.shared.commands import MAX_FILE_BYTES
-from pytest_specdec.errors import ServerError, SuiteError
+from pytest_specdec.errors import ServerError, SuiteError, remedy
 from pytest_specdec.keys import hidden
 from pytest_specdec.known import RUNNERS
 from pytest_specdec.machine.process import ServerProcess, listens
@@ -57,7 +57,7 @@ def runs_elsewhere(typed: Typed, folder: Path) -> bool:
         instead = _INSTEAD.get(program, usual)
         raise SuiteError(
             f"{hidden(typed.words)[0]} starts a server through {program}, where we couldn't stop "
-            f"it, so it was not run. Give {instead} instead, or use --running."
+            f"it, so it was not run. Give {instead} instead. {ASK_IT}"
         )
     if elsewhere and (writer := writer_in(text.split())):  # no latch reaches that far
         raise OutOfReachError.of(writer)
@@ -114,7 +114,7 @@ def started_by(typed: Typed, folder: Path, say: Callable[[str], None]) -> Typed:
     if not seen:
         raise SuiteError(
             f"We ran {name}, and saw it start no llama-server. It said: {log.likely_cause(said)}\n"
-            "Use --running. For another kind of server, give --baseline-command too."
+            f"{ASK_IT} {remedy('For another kind of server, give --baseline-command too.')}"
         )
     scripts = [path.name for path in _scripts(typed, folder)]
     findings = list(typed.findings)

@@ -126,7 +126,7 @@ class Setup:
         typed, words = self.typed, self.typed.words
         if (engine := engine_of(words)) != DEFAULT_ENGINE:
             raise SuiteError(
-                f"That starts {engine}, whose command isn't read from a file. Use --running, or "
+                f"That starts {engine}, whose command isn't read from a file. {ASK_IT} Or "
                 f"give it after --: {command_line(hidden(words))}"
             )
         if is_container(words):

@@ -18,7 +18,7 @@ from pytest_specdec.shell import command_line
 # In order. None takes a key out, a.b is a key in another, and a? is set only if it is missing.
 Filters = dict[str, Any]
 Changes = Mapping[str, str | None]  # a flag, and its new value or None to take it out
-ASK_IT = "Start the server as you always do, and use --running."
+ASK_IT = "Start the server as you always do, and take it from there: `specdec check --running`."
 UNNAMED = "server"  # a target's name when the user gave none
 
 
