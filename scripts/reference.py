@@ -12,30 +12,32 @@ from pytest_specdec.plugin import options
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 OPENING = """# Reference
 
-This page is generated from the code. The [suite keys](suites.md), the [fixtures](running.md) and
-the [formats](results.md) have pages of their own. `pytest-specdec` is a second name for `specdec`.
-Every command takes `-v`, which shows launches, requests and every table."""
+This page is generated from the code. `pytest-specdec` is a second name for `specdec`, and every
+command takes `-v`. An option is explained where it first appears, and a default is in brackets."""
 
 
-def table(rows):
-    return "\n".join(["| Option | Meaning |", "|---|---|", *(f"| `{a}` | {b} |" for a, b in rows)])
+def listed(rows):
+    return "\n".join(f"- `{option}`: {text}" for option, text in rows)
 
 
-def command_blocks(name, command):
+def command_blocks(name, command, explained):
     if isinstance(command, click.Group):
         for inner in command.commands.values():
-            yield from command_blocks(f"{name} {inner.name}", inner)
+            yield from command_blocks(f"{name} {inner.name}", inner, explained)
         return
-    context = click.Context(command)
-    yield f"## {name}"
-    yield f"`{name} {' '.join(command.collect_usage_pieces(context))}`"
-    yield inspect.cleandoc(command.help)
+    usage = " ".join([name, *command.collect_usage_pieces(click.Context(command))[1:]])
+    yield f"## `{usage}`"
+    yield inspect.cleandoc(command.help).partition("\n\n")[0]
     rows = [
         (f"{max(own.opts[:1] + [o for o in own.opts if 'specdec' not in o], key=len)}", own.help)
         for own in command.params
         if isinstance(own, click.Option) and own.name != "verbose"
     ]
-    yield from [table(rows)] * bool(rows)
+    if new := [row for row in rows if row not in explained]:
+        yield listed(new)
+    if known := [f"`{option}`" for option, text in rows if (option, text) in explained]:
+        yield f"It {'also ' * bool(new)}takes {', '.join(known)}."
+    explained.update(rows)
 
 
 def function_blocks(function):
@@ -50,10 +52,10 @@ def reference():
     rows += [(f"--specdec-{name}", text) for name, text in options._SWITCHES.items()]
     blocks = [
         OPENING,
-        *command_blocks("specdec", main),
+        *command_blocks("specdec", main, set()),
         "## pytest",
         "Each option is also an ini key, such as `specdec_suite`.",
-        table((option, text.replace("<suite>", "SUITE")) for option, text in rows),
+        listed((option, text.replace("<suite>", "SUITE")) for option, text in rows),
         "## Python",
         *function_blocks(pytest_specdec.load),
         *function_blocks(pytest_specdec.run),
