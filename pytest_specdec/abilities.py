@@ -216,7 +216,7 @@ class SchedulesDrafts(Protocol):
         """A drafter's arguments for that k at up to so many users. With one item, k is fixed."""
 
 
-# Of an engine's module. `suite.flags.ReadsFlags` is one more.
+# Of an engine's module. `suite.grid.ReadsFlags` is one more.
 
 
 @runtime_checkable

@@ -13,11 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pytest_specdec.kinds import Kind
-from pytest_specdec.machine.device import Device
-from pytest_specdec.machine.device import Memory as Memory
+from pytest_specdec.machine.device import Device, Memory
 from pytest_specdec.records import Finding, Hardware, ModelFile, Reply
 from pytest_specdec.records.runs import UNIDENTIFIED
-from pytest_specdec.registry import engine_module as engine_module  # released under this name
 
 if TYPE_CHECKING:
     from pytest_specdec.suite import Cell, Suite
@@ -27,7 +25,7 @@ if TYPE_CHECKING:
 class Request:
     max_tokens: int
     chat: Mapping[str, Any] | None = None  # OpenAI's form; it is sent in place of `ids`
-    route: str = ""  # that `chat` was recorded on, if not the chat route: see prompts/routes.py
+    route: str = ""  # that `chat` was recorded on, if not the chat route: see prompts/recorded.py
     original: Mapping[str, Any] = field(default_factory=dict)  # `chat` in that route's own form
     model: str = ""  # that the client named
     ids: list[int] = field(default_factory=list)  # only for a server that `Tokenizes`

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-_NOTHING = "(?!)"  # matches no word
+NO_WORD = "(?!)"  # matches no word
 RUNNERS = ("docker", "podman", "nerdctl")
 OUR_LABEL = "started-by-specdec"  # of the containers that we start
 LABELLED = f"--label={OUR_LABEL}"
@@ -15,28 +15,28 @@ class Known:
     """An engine offers one as `KNOWN`. Each string is a pattern for a whole word."""
 
     program: str  # its name, without folder or extension
-    image: str = _NOTHING  # the last part of its container's name
-    subcommands: str = _NOTHING
-    switches: str = _NOTHING  # flags that take no value
-    settings: str = _NOTHING  # flags whose value may be shown
-    own_settings: str = _NOTHING  # those of them that mean the same after a script
-    json_fields: str = _NOTHING  # a value in JSON is shown if it has no others
-    assigners: str = _NOTHING  # flags whose value is NAME=VALUE
-    scripts: str = _NOTHING  # flags whose value is a shell's script
-    operand: str = _NOTHING  # its first word that belongs to no flag
+    image: str = NO_WORD  # the last part of its container's name
+    subcommands: str = NO_WORD
+    switches: str = NO_WORD  # flags that take no value
+    settings: str = NO_WORD  # flags whose value may be shown
+    own_settings: str = NO_WORD  # those of them that mean the same after a script
+    json_fields: str = NO_WORD  # a value in JSON is shown if it has no others
+    assigners: str = NO_WORD  # flags whose value is NAME=VALUE
+    scripts: str = NO_WORD  # flags whose value is a shell's script
+    operand: str = NO_WORD  # its first word that belongs to no flag
     is_wrapper: bool = False  # it runs the command that follows
-    values: str = _NOTHING  # a setting's values that are unmistakable, even after a script
-    variables: str = _NOTHING  # those that change a measurement
-    text_variables: str = _NOTHING  # those of them whose value may be shown, whatever it is
+    values: str = NO_WORD  # a setting's values that are unmistakable, even after a script
+    variables: str = NO_WORD  # those that change a measurement
+    text_variables: str = NO_WORD  # those of them whose value may be shown, whatever it is
     # From a flag to the variable that does the same. They change no measurement.
     credentials: Mapping[str, str] = field(default_factory=dict)
-    key_files: str = _NOTHING  # flags and variables that name a file of API keys
-    model_flags: str = _NOTHING  # the words that its model's name follows
-    of_a_child: str = _NOTHING  # variables that tie it to the router that started it
+    key_files: str = NO_WORD  # flags and variables that name a file of API keys
+    model_flags: str = NO_WORD  # the words that its model's name follows
+    of_a_child: str = NO_WORD  # variables that tie it to the router that started it
     # What gives a running server away, besides its name.
-    proxies: str = _NOTHING  # programs that start it on demand
-    models: str = _NOTHING  # a word of its command, or a variable, that names its model
-    containers: str = _NOTHING  # the line with a container's name, image and command
+    proxies: str = NO_WORD  # programs that start it on demand
+    models: str = NO_WORD  # a word of its command, or a variable, that names its model
+    containers: str = NO_WORD  # the line with a container's name, image and command
 
     def is_named(self, word: str) -> bool:
         return fits(self.program, program_name(word))

@@ -17,7 +17,7 @@ from tabulate import tabulate
 from pytest_specdec.engines.shared.openai_stream import CHAT, WARM_UP, read_stream
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.engines.vllm.replies import reply_of
-from pytest_specdec.measure.concurrency import as_a_crowd
+from pytest_specdec.measure.concurrency import as_a_wave
 from tests.support.standin_vllm import CAPTURES, captured_events
 
 STREAMS, SECONDS = 256, 6
@@ -74,7 +74,7 @@ def measure(rate):
 
     began, cpu_s = time.perf_counter(), time.process_time()
     try:
-        replies, fell_behind = as_a_crowd(ask, range(STREAMS), STREAMS)
+        replies, fell_behind = as_a_wave(ask, range(STREAMS), STREAMS)
     finally:
         server.kill()
     share = (time.process_time() - cpu_s) / (time.perf_counter() - began)

@@ -7,10 +7,13 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+from pytest_specdec.engines.llamacpp.locate import find_build, find_quantizer
+from pytest_specdec.engines.llamacpp.models.source import ModelSource
 from pytest_specdec.jobs.job import Options, open_job, scratch_job
 from pytest_specdec.jobs.publish import conclude_run
 from pytest_specdec.jobs.session import Session
 from pytest_specdec.suite import cells_of, parse_suite
+from pytest_specdec.suite.cells import ModelRef
 from tests.support.lab import Lab
 from tests.support.real import NEWEST, RECENT
 
@@ -19,6 +22,11 @@ SERVER = RECENT or NEWEST
 
 def smol(size, quant="Q8_0"):
     return {"model": f"hf:HuggingFaceTB/SmolLM2-{size}-Instruct", "quants": quant}
+
+
+def smol_file(size, quant):
+    source = ModelSource(ModelRef(smol(size)["model"], quant), Path.cwd(), None)
+    return source.fetch(lambda: find_quantizer(find_build(SERVER, Path.cwd()))).paths[0]
 
 
 SMOL = {"name": "smol", **smol("360M"), "drafter": {"name": "small", **smol("135M")}}

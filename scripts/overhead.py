@@ -35,10 +35,10 @@ def ask(url, prompt, **settings):
 
 
 def harness(session, arm, url, prompts):
-    timer = Timer(Supervisor(session.rig.pool), Requests(arm.cell.setup, str))
+    timer, requests = Timer(Supervisor(session.rig.pool)), Requests(arm.cell.setup, str)
 
     def ours(prompt):
-        (record,) = timer.time(arm, [prompt], "")
+        (record,) = timer.time(arm, requests, [prompt], "")
         session.planner.store.add(arm.run, record)
         return record.tok_per_s
 

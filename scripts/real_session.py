@@ -22,15 +22,13 @@ import httpx
 
 from pytest_specdec.engines.llamacpp.arguments import meaning_of
 from pytest_specdec.engines.llamacpp.client import Client
-from pytest_specdec.engines.llamacpp.locate import find_build, find_quantizer
-from pytest_specdec.engines.llamacpp.models.source import ModelSource
+from pytest_specdec.engines.llamacpp.locate import find_build
 from pytest_specdec.engines.llamacpp.replies import CHAT
 from pytest_specdec.jobs.publish import read_summary
 from pytest_specdec.machine.cpu_clock import CpuClocks
 from pytest_specdec.machine.process import ServerProcess, free_port
 from pytest_specdec.report.tables.table import estimate
-from pytest_specdec.suite.cells import ModelRef
-from scripts.common import SERVER, scratch_lab, smol
+from scripts.common import SERVER, scratch_lab, smol_file
 from tests.support.lab import ROOT, serving, wait_for
 from tests.support.tiny_models import tiny_models
 
@@ -42,15 +40,17 @@ TUNED_K = (1, 2, 3, 4, 6, 8, 16)
 def case(name):
     """The command, the number of turns, and the longest reply."""
     build = find_build(SERVER, Path.cwd())
-
-    def file(quant):
-        source = ModelSource(ModelRef(smol("135M")["model"], quant), Path.cwd(), None)
-        return source.fetch(lambda: find_quantizer(build)).paths[0]
-
     server = [build.binary, "-c", 32768, "-np", 1, "-t", 1, "--temp", 0, "-m"]
     mtp = [*server, tiny_models() / "hybrid-mtp.gguf", "--spec-type", "draft-mtp"]
-    ngram = [*server, file("Q8_0"), "--spec-type", "ngram-mod"]
-    draft = [*server, file("Q8_0"), "-md", file("Q4_0"), "--spec-type", "draft-simple"]
+    ngram = [*server, smol_file("135M", "Q8_0"), "--spec-type", "ngram-mod"]
+    draft = [
+        *server,
+        smol_file("135M", "Q8_0"),
+        "-md",
+        smol_file("135M", "Q4_0"),
+        "--spec-type",
+        "draft-simple",
+    ]
     return {
         "ngram": (ngram, 12, 260),
         "draft": (draft, 10, 160),

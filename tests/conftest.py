@@ -1,15 +1,19 @@
 import math
 import os
-from contextlib import nullcontext
+import signal
+import subprocess
+from contextlib import nullcontext, suppress
 
 import psutil
 import pytest
 from hypothesis import settings
 
+from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.locate import find_build
 from pytest_specdec.machine import running_servers
+from pytest_specdec.machine.process import free_port
 from pytest_specdec.measure.sequence.moves import LAPS, Length
-from tests.support.lab import ROOT, Lab
+from tests.support.lab import ROOT, Lab, wait_for
 from tests.support.real import NEWEST, RECENT
 from tests.support.sites import write_site
 from tests.support.tiny_models import tiny_models
@@ -59,7 +63,7 @@ def own_processes(monkeypatch):
     monkeypatch.setenv("SPECDEC_TEST_PID", str(os.getpid()))
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/own_processes"), prepend=os.pathsep)
     monkeypatch.setattr(running_servers, "_every_process", lambda: psutil.Process().children(True))
-    monkeypatch.setattr(running_servers, "in_a_virtual_machine", lambda: iter(()))
+    monkeypatch.setattr(running_servers, "containers_in_a_vm", lambda: iter(()))
 
 
 @pytest.fixture
@@ -90,3 +94,25 @@ def tiny(lab):
     for path in tiny_models().iterdir():
         (lab.folder / path.name).symlink_to(path)
     return lab
+
+
+@pytest.fixture
+def start(lab, monkeypatch):
+    """Starts a program as the user does. To other tests it still has the mark of ours."""
+    for module in ("machine.running_servers", "machine.process", "engines.llamacpp.build"):
+        monkeypatch.setattr(f"pytest_specdec.{module}.OUR_MARK", "MARK_OF_THIS_TEST")
+    started = []
+
+    def start(*command, **settings):
+        port = free_port()
+        words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        started.append(subprocess.Popen(words, start_new_session=True, **quiet, **settings))
+        wait_for(Client(port).is_healthy)
+        return started[-1], port
+
+    yield start
+    for process in started:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

@@ -3,17 +3,24 @@
 import ast
 import re
 import shlex
+import shutil
 import tomllib
+from pathlib import Path
 
 import click
 import pytest
 
 from pytest_specdec.cli import main
 from pytest_specdec.suite import parse_suite, schema
+from scripts.example_report import EXAMPLE, rendered
 from scripts.reference import PAGE, reference
-from tests.support.lab import ROOT, write_gguf
+from tests.jobs.test_log import LOADING, requests
+from tests.support.lab import ROOT, forked, write_gguf
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+TUTORIALS = sorted((ROOT / "docs").glob("tutorial-*.md"))
 
 
 def text_of(name):
@@ -67,30 +74,73 @@ def test_troubleshooting_quotes_real_messages():
     trees = [ast.parse(path.read_text()) for path in (ROOT / "pytest_specdec").rglob("*.py")]
     nodes = (node for tree in trees for node in ast.walk(tree))
     said = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    quoted = re.findall(r"(?m)^\| `(.*?)` \|", text_of("troubleshooting"))
+    quoted = re.findall(r"(?m)^\| `([^`]*)` \|", text_of("troubleshooting"))
     assert quoted
     assert [words for words in quoted if words not in said] == []
 
 
-@pytest.mark.parametrize("name", ["check", "study"])
-def test_a_tutorial_runs_as_it_is_written(lab, monkeypatch, name):
-    """On the stand-in, with a short budget, and with files in place of downloads."""
-    text = text_of(f"tutorial-{name}")
+@pytest.fixture
+def newcomer(lab, monkeypatch):
+    """An empty project with a model, and stand-ins in place of every download."""
     monkeypatch.setenv("PATH", str(lab.folder / "build"), prepend=":")
-    write_gguf(lab.folder / "model.gguf")
-    (lab.folder / "prompts.jsonl").rename("traffic.jsonl")
-    for suite in snippets(text, "toml"):
-        (lab.folder / "specdec.toml").write_text(re.sub(r'hf:[^"]*', "model.gguf", suite))
-        lab.out = lab.folder / "reports" / tomllib.loads(suite)["name"]
-    for program, verb, *words in commands(text):
+    write_gguf(lab.folder / "model.gguf", nextn_predict_layers=1)
+    for name in ("old", "new", "9222", "8646"):
+        lab.build(name)
+    lab.build("7126", round_ms=10.0)
+    conda = "pytest_specdec.engines.llamacpp.conda"
+    monkeypatch.setattr(f"{conda}.install", lambda version: lab.folder / str(version))
+    monkeypatch.setattr(f"{conda}.versions", lambda: [7126, 8646, 9222])
+    # The stand-in is a script, which isn't run beside a server of the user's.
+    monkeypatch.setattr(
+        "pytest_specdec.machine.running_servers.name_of_a_users_server", lambda: None
+    )
+    shipped = shutil.copytree(ROOT / "fixtures", lab.folder / "shipped")
+    (shipped / "default.toml").write_text(with_local_models((shipped / "default.toml").read_text()))
+    for module in ("suite.files", "cli.project"):
+        monkeypatch.setattr(f"pytest_specdec.{module}.FIXTURES", shipped)
+    Path("server.log").write_text("\n".join([*LOADING, *requests(2)]))
+    Path("prompts.jsonl").rename("traffic.jsonl")
+    Path("specdec.toml").unlink()
+    shutil.rmtree("bench_cases")
+    return lab
+
+
+def with_local_models(suite):
+    return re.sub(r'hf:[^"]*', Path("model.gguf").absolute().as_posix(), suite)
+
+
+@pytest.mark.parametrize("page", [PAGES[0], *TUTORIALS], ids=lambda page: page.stem)
+def test_a_page_runs_as_it_is_written(newcomer, start, page):
+    """In its order. Only the budget of `tune` is cut, and the recorder has tests of its own."""
+    text = page.read_text()
+    if "--running" in text:
+        start("llama-server", "-m", "model.gguf", "-c", 4096, "--spec-type", "ngram-simple")
+    for program, *words in commands(text):
         if program == "pytest":
-            assert lab.pytest(*words)[0] == 0
-        elif verb != "record":
-            short = ["--budget", "2s"] * (verb in ("check", "tune"))
-            status, output = lab.specdec(verb, *short, *words)
-            assert status == 0, output
+            status, output = forked(pytest.main, words)
+        elif words[0] != "record":
+            short = ["--budget", "2s"] * (words[0] == "tune")
+            status, output = newcomer.specdec(words[0], *short, *words[1:])
+        assert status == 0, output
+        for suite in snippets(text, "toml") if words == ["init"] else ():
+            Path("specdec.toml").write_text(with_local_models(suite))
     for snippet in snippets(text, "python"):
         exec(snippet, {})
+    for path in re.findall(r"`(reports/[\w/.]+)`", text):
+        assert Path(path).exists()
+
+
+@pytest.mark.figures
+def test_the_example_is_what_todays_code_makes_of_its_records(tmp_path):
+    """To mend it, run `python -m scripts.example_report`."""
+    copy = shutil.copytree(EXAMPLE, tmp_path / "example")
+    first_screen = rendered(copy)
+
+    def without_pictures(folder):
+        return re.sub(r"base64,[^\"]*", "", (folder / "report.html").read_text())
+
+    assert without_pictures(copy) == without_pictures(EXAMPLE)
+    assert snippets(PAGES[0].read_text(), "text") == [first_screen]
 
 
 def test_the_ci_tutorials_comment_is_about_the_new_build_alone(lab):

@@ -15,6 +15,7 @@ from pytest_specdec.analysis.outcomes import Outcome, gate_outcome, ranked, wors
 from pytest_specdec.analysis.tuning import Decision, decide
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.records import Asked, Entry, GatePoint, GateRule, Run, RunConfig, StoredBaseline
+from pytest_specdec.records.index import grouped
 from pytest_specdec.records.pairs import LoadRun
 
 
@@ -120,10 +121,10 @@ def summarise(entries: list[Entry], read_run: LoadRun, stored: StoredBaseline | 
     gate = _gate(gated, load, stored) if gated else None
     if gate:
         gate = replace(gate, cells=[replace(c, name=names.get(c.id, "")) for c in gate.cells])
-    tuned = defaultdict(list)
-    for cell in sorted(cells, key=lambda cell: not cell.is_baseline):
-        if cell.entry.campaign == "tune":
-            tuned[cell.entry.baseline_id].append(cell)
+    finalists = sorted(
+        (c for c in cells if c.entry.campaign == "tune"), key=lambda c: not c.is_baseline
+    )
+    tuned = grouped(finalists, lambda cell: cell.entry.baseline_id)
     probes = sum(entry.costs.generated for entry in entries if entry.costs)
     return Summary(
         suite=entries[0].suite,

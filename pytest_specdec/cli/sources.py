@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from pytest_specdec.keys import HIDDEN, hidden, servers
-from pytest_specdec.known import fits
+from pytest_specdec.known import RUNNER, fits
 from pytest_specdec.machine.running_command import running_command
+from pytest_specdec.machine.running_servers import names_any_server
 from pytest_specdec.screen import Terminal
 from pytest_specdec.shell import command_line, slug, split_words
 from pytest_specdec.suite import Suite, parse_suite
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from pytest_specdec.jobs.job import Options
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_PROGRAM = re.compile(r"llama-server|^(llama|docker|podman)$")
+_NAMING_A_PROGRAM = ("--server", "--against", "--baseline-command")
 _SOURCES = ("command", "running", "preset", "llama_swap", "url")
 _DETAILS = ("model", "baseline_command", "baseline_url", "api_key")
 THE_ONLY_ONE = "only"  # --running without a value
@@ -35,7 +36,8 @@ class TakesCommand(click.Command):
         try:
             rest = super().parse_args(ctx, args[:at])
         except click.UsageError as error:
-            if any(map(_PROGRAM.search, args[:at])) and at == len(args):
+            loose = (word for flag, word in pairwise(["", *args]) if flag not in _NAMING_A_PROGRAM)
+            if at == len(args) and any(names_any_server(w) or RUNNER.is_named(w) for w in loose):
                 raise click.UsageError("Put -- before the server's command.", ctx) from error
             raise
         ctx.params["command"] = command_in(args[at + 1 :])

@@ -28,7 +28,7 @@ from pytest_specdec.suite.cells import ModelRef, Setup, Speculation
 from pytest_specdec.suite.schema import Workload
 
 _FIXED_SETS = ("synthetic", "diversity", "concurrency")  # experiments that can't stop early
-_PROBING_SHARE = 0.75  # of a health run. The rest is for following a suspect up
+_SEQUENCE_SHARE = 0.75  # of a health run. The rest is for following a suspect up
 _ALONE_S = 15  # for a server with nothing to compare, of which only the speed can be told
 HEALTH_S = 170  # for a cell
 _PASS_SIZES = (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
@@ -96,7 +96,7 @@ class GroupRun:
                 self._run(list(before), found.prompts, limits, precision, budget)
                 for done, cell in enumerate(probed):
                     seconds = seconds_left() / (len(probed) - done)
-                    self._probe(arms[cell], seconds)
+                    self._check_health(arms[cell], seconds)
         except KeyboardInterrupt:  # under a budget, what is known so far is an answer
             for cell, arm in arms.items():
                 if (budget or probed) and (arm.pairs() or arm.run.failures):
@@ -143,11 +143,11 @@ class GroupRun:
             )
         )
 
-    def _probe(self, arm: Arm, seconds: float) -> None:
+    def _check_health(self, arm: Arm, seconds: float) -> None:
         if arm.reference and not arm.failure:
             asked = self.prompts.in_order(arm.cell.setup)
             hunt = self.rig.hunt(arm, arm.baseline, Length.LONG, asked, self.depth)
-            hunt.run(_PROBING_SHARE * seconds, (1 - _PROBING_SHARE) * seconds)
+            hunt.run(_SEQUENCE_SHARE * seconds, (1 - _SEQUENCE_SHARE) * seconds)
 
     def _run(
         self,

@@ -18,9 +18,9 @@ from pytest_specdec.deadline import longest_wait
 from pytest_specdec.errors import NoMemoryError, ServerError
 from pytest_specdec.machine.running_servers import (
     OUR_MARK,
+    name_of_a_users_server,
     only_serves,
     refuse_beside_a_server,
-    users_server,
 )
 from pytest_specdec.shell import WINDOWS, find_program
 
@@ -157,7 +157,7 @@ class ServerProcess:
         # Only on Linux can the watchdog wait for a wrapper's children.
         dying = self.family() if self.pid and sys.platform != "linux" else []
         # A script's own clean-up could end a server that was started meanwhile.
-        is_at_risk = self._is_unknown and self._watchdog.poll() is None and users_server()
+        is_at_risk = self._is_unknown and self._watchdog.poll() is None and name_of_a_users_server()
         self._watchdog.communicate(b"!" if is_at_risk else None)
         with suppress(psutil.Error):
             psutil.wait_procs(dying, _GRACE_S)

@@ -19,7 +19,7 @@ from pytest_specdec.keys import hidden, is_credential, matters, servers
 from pytest_specdec.known import PYTHON, RUNNERS, SHELL, fits, program_name
 from pytest_specdec.machine.running_servers import (
     OUR_MARK,
-    in_a_virtual_machine,
+    containers_in_a_vm,
     names_any_server,
     users_servers,
     words_of,
@@ -55,7 +55,7 @@ def running_command(wanted: str) -> RunningCommand:
     """`wanted` is a process id or a container's name. Empty, it means the only server."""
     processes = {str(process.pid): process for process in users_servers()}
     innermost = [pid for pid, own in processes.items() if _is_the_server(own, processes)]
-    containers = dict(in_a_virtual_machine())
+    containers = dict(containers_in_a_vm())
     listed = {pid: command_line(hidden(words_of(processes[pid]))) for pid in innermost}
     listed |= dict.fromkeys(containers, "a container")
     if wanted in processes:  # such as a script or a router, which stands for what it runs
@@ -115,7 +115,8 @@ def _is_a_proxy(process: psutil.Process) -> bool:
 
 def _of_process(process: psutil.Process) -> RunningCommand:
     words = words_of(process)
-    if (container := _container_of(process)) and not _has_our_files(process, words):
+    shares_our_files = any(word[:1] == "/" for word in words) and _has_our_files(process, words)
+    if (container := _container_of(process)) and not shares_our_files:
         return RunningCommand(words=_container_command(RUNNERS, container, words), pid=process.pid)
     environment, folder = process.environ(), Path(process.cwd())
     if not _has_our_files(process, words[1:]):

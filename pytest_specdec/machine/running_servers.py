@@ -49,7 +49,7 @@ def is_script(program: Path) -> bool:
 
 def refuse_beside_a_server(command: Sequence[str], folder: Path, search: str | None) -> None:
     """Called before each run of a command, since a server may have started since the last."""
-    if not only_serves(command, folder, search) and (server := users_server()):
+    if not only_serves(command, folder, search) and (server := name_of_a_users_server()):
         raise SuiteError(
             f"{program_name(command[0])} was not run, because a server of yours is running "
             f"({server}), and a script or an unknown program could end it. Stop that server "
@@ -94,17 +94,17 @@ def _is_serving(program: str) -> bool:
 def _is_confined(container: Sequence[str]) -> bool:
     options = " ".join(container)
     programs = (word for flag, word in pairwise(container) if flag == "--entrypoint")
-    is_script = "--entrypoint" in options and not any(map(names_any_server, programs))
-    script_on_our_network = is_script and _OUR_NETWORK.search(options)
+    has_own_entrypoint = "--entrypoint" in options and not any(map(names_any_server, programs))
+    script_on_our_network = has_own_entrypoint and _OUR_NETWORK.search(options)
     return not (script_on_our_network or any(map(_REACHES_THE_HOST.fullmatch, container)))
 
 
-def users_server() -> str | None:
+def name_of_a_users_server() -> str | None:
     """One that is running and that we didn't start, named without its arguments."""
     for process in users_servers():
         with suppress(psutil.Error):
             return f"{process.name()}, process {process.pid}"
-    return next((f"the container {name}" for name, _ in in_a_virtual_machine()), None)
+    return next((f"the container {name}" for name, _ in containers_in_a_vm()), None)
 
 
 def users_servers() -> Iterator[psutil.Process]:
@@ -168,7 +168,7 @@ def _variables(process: psutil.Process) -> list[str]:
     return []
 
 
-def in_a_virtual_machine() -> Iterator[tuple[str, str]]:
+def containers_in_a_vm() -> Iterator[tuple[str, str]]:
     """Each container whose processes we can't see, as under Docker Desktop, and its runner."""
     if sys.platform == "linux" and "microsoft" not in platform.release().lower():
         return

@@ -1,6 +1,5 @@
 """One server configuration, and the run that its records go to."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +10,7 @@ from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.engine import Launcher
 from pytest_specdec.machine.device import Device
 from pytest_specdec.records import Reference, Run
+from pytest_specdec.records.index import grouped
 from pytest_specdec.records.pairs import (
     Pair,
     lost_prompts,
@@ -85,7 +85,7 @@ class Arm:
         return replayed_counts(usable(self.pairs()), k)
 
     def lacking(self) -> list[str]:
-        if self.failure or self.is_pointless:
+        if self.failure or self.will_fail:
             return []
         done = {record.prompt for record, _ in self.pairs()}
         if self.versus and not self.versus.failure:
@@ -109,7 +109,7 @@ class Arm:
         return not (self.may_draft_nothing or may_have)
 
     @property
-    def is_pointless(self) -> bool:
+    def will_fail(self) -> bool:
         """No use in going on: the analysis will fail it."""
         timed = sum(not record.is_sentinel for record in self.run.records)
         told = any(finding.fails for launch in self.run.launches for finding in launch.findings)
@@ -121,10 +121,7 @@ class Arm:
 
 
 def by_cell(arms: Sequence[Arm]) -> list[list[Arm]]:
-    found = defaultdict(list)
-    for arm in arms:
-        found[arm.cell.id].append(arm)
-    return list(found.values())
+    return list(grouped(arms, lambda arm: arm.cell.id).values())
 
 
 def on_both_builds(arms: Sequence[Arm]) -> list[list[Arm]]:

@@ -70,11 +70,6 @@ def audit_without_server(record: Record, base: Record, k: int = 0) -> Audit | No
     return replace(audit, draws=Draws(shared=agreed)) if base.is_sampled else audit
 
 
-def agrees(record: Record, base: Record, k: int = 0) -> bool:
-    audit = audit_without_server(record, base, k)
-    return audit is not None and not audit.divergences
-
-
 def _overshoots(record: Record, base: Record) -> bool:
     """Some servers finish their last round at the token limit."""
     extra = record.token_count - base.token_count

@@ -21,7 +21,14 @@ from pytest_specdec.measure.audit import (
     audit_without_server,
     calibrate,
 )
-from pytest_specdec.measure.forks import SEEDS, ForkPoint, Tosses, find_place, handicap_drafts, toss
+from pytest_specdec.measure.forks import (
+    SEEDS,
+    ForkPoint,
+    Tosses,
+    bias_against_drafts,
+    find_fork_point,
+    toss,
+)
 from pytest_specdec.measure.servers import Server, Supervisor
 from pytest_specdec.records import Audit, Calibration, Divergence, Fork, Record
 from pytest_specdec.records.index import EDITION
@@ -194,7 +201,7 @@ class AuditQueue:
         if self._wants_handicaps(arm):
             with suppress(RequestError):
                 fork = self._supervisor.attempt(
-                    arm, lambda server: handicap_drafts(_giving_logprobs(server), k)
+                    arm, lambda server: bias_against_drafts(_giving_logprobs(server), k)
                 )
                 self._store.add(arm.run, fork)
         for constrained in self._tosses_wanted(arm):
@@ -206,7 +213,7 @@ class AuditQueue:
                 )
 
     def _begin_fork(self, arm: Arm, k: int, constrained: bool, number: int, server: Server) -> None:
-        if place := find_place(_giving_logprobs(server), k, constrained, number):
+        if place := find_fork_point(_giving_logprobs(server), k, constrained, number):
             tosses, generated = toss(server.endpoint, place, place.has_draft)
             self._half_forks.append(_HalfFork(arm, place, tosses, generated))
 

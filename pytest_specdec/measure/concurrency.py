@@ -39,7 +39,7 @@ def started_at_once(
         threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a reply
 
 
-def as_a_crowd(
+def as_a_wave(
     ask: Callable[[_In], _Out], items: Sequence[_In], users: int
 ) -> tuple[list[_Out], bool]:
     """The answers in order, and whether we fell behind."""

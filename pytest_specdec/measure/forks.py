@@ -20,7 +20,7 @@ _VERSE = (
     "climbed to the roof, and the black hen went home. "
 )
 _TEXT = _VERSE * 3
-_PLACES = 8  # tried for one where the drafter is right
+_PLACES_TRIED = 8  # tried for one where the drafter is right
 _LONGEST_FORK = 18  # tokens
 LEADS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.6)  # nats
 _ANY_TEXT = r"[^\x01]"
@@ -39,13 +39,18 @@ class ForkPoint:
         return self.request.pattern is not None
 
 
-def find_place(endpoint: Tokenizes, k: int, constrained: bool, number: int) -> ForkPoint | None:
+def find_fork_point(
+    endpoint: Tokenizes, k: int, constrained: bool, number: int
+) -> ForkPoint | None:
     """Where the second token is an accepted draft. With `k` of 0, any place will do.
 
     Each `number` gives another place, and other seeds.
     """
     ids, seeds = endpoint.encode(_TEXT), range(number * SEEDS + 1, (number + 1) * SEEDS + 1)
-    cuts = [len(ids) - 2 * _PLACES + (tried + 3 * number) % _PLACES for tried in range(_PLACES)]
+    cuts = [
+        len(ids) - 2 * _PLACES_TRIED + (tried + 3 * number) % _PLACES_TRIED
+        for tried in range(_PLACES_TRIED)
+    ]
     for request, _ in _places(endpoint, [ids[:cut] for cut in cuts], k, constrained):
         return ForkPoint(request, seeds, has_draft=bool(k))
     return None
@@ -58,7 +63,7 @@ def _places(
     for length in dict.fromkeys((3, min(max(k, 1) + 2, _LONGEST_FORK))):
         found = False
         for tried, ids in enumerate(prompts):
-            if tried == _PLACES and not found:
+            if tried == _PLACES_TRIED and not found:
                 break
             request = Request(
                 ids=ids,
@@ -75,7 +80,7 @@ def _places(
             return
 
 
-def handicap_drafts(endpoint: GivesLogprobs, k: int) -> Fork:
+def bias_against_drafts(endpoint: GivesLogprobs, k: int) -> Fork:
     """At one place after another, a bias puts an accepted draft further and further behind."""
     ids, overruled, generated = endpoint.encode(_TEXT), list[float](), 0
     prompts = [ids[:cut] for cut in range(len(ids) - 2 * PLACES, len(ids))]

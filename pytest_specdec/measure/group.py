@@ -23,7 +23,7 @@ from pytest_specdec.suite.schema import Measure
 _USABLE_MEMORY = 0.9
 _LOADING_SHARE = 0.1
 _GREEDY_REPEATS = 4  # in all of a run
-Outcomes = dict[Arm, dict[str, Record | Failure]]  # by prompt
+Replies = dict[Arm, dict[str, Record | Failure]]  # by prompt
 
 
 class Group:
@@ -96,10 +96,10 @@ class Group:
         return math.ceil(1000 * self.loading_s * (1 / _LOADING_SHARE - 1) / prompt_ms)
 
     @property
-    def is_hopeless(self) -> bool:
+    def all_will_fail(self) -> bool:
         """Every cell of this launch has failed, or is known to draft nothing."""
         cells = [arm for arm in self.running if not arm.cell.is_baseline]
-        return self.is_cached and bool(cells) and all(a.failure or a.is_pointless for a in cells)
+        return self.is_cached and bool(cells) and all(a.failure or a.will_fail for a in cells)
 
     def sent_ids(self, content: str) -> list[int]:
         return self._requests[self.arms[0].cell.setup].known(content)
@@ -157,14 +157,14 @@ class Group:
         rotated = arms[shift % len(arms) :] + arms[: shift % len(arms)]
         return rotated[::-1] if backwards else rotated
 
-    def time_in_turn(self, block: Sequence[Prompt], index: int) -> Outcomes:
+    def time_in_turn(self, block: Sequence[Prompt], index: int) -> Replies:
         return {arm: self.time_block(arm, block, index) for arm in self.rotated(self.running)}
 
-    def time_on_one_core(self, block: Sequence[Prompt], index: int) -> Outcomes:
+    def time_on_one_core(self, block: Sequence[Prompt], index: int) -> Replies:
         """A block of one prompt, on all servers at once. In a gate, on each cell's two builds."""
         prompt, name = block[0], f"{self._supervisor.launch}-{index}"
         self._by_id[prompt.id] = prompt
-        requests, outcomes = self._requests[self.arms[0].cell.setup], Outcomes()
+        requests, outcomes = self._requests[self.arms[0].cell.setup], Replies()
         order = self.rotated(self.running)
         for pair in by_cell(order) if on_both_builds(self.arms) else [order]:
             arms = [arm for arm in pair if not (arm.failure or arm.baseline.failure)]
@@ -212,7 +212,7 @@ class Group:
             self._greedy_repeats = _worth_repeating(arm, done) if is_wanted else []
         found: dict[str, Record | Failure] = {}
         for prompt in self._greedy_repeats:
-            is_out = arm.failure or arm.baseline.failure or arm.is_pointless
+            is_out = arm.failure or arm.baseline.failure or arm.will_fail
             if self._wants(arm, prompt) and not is_out:
                 repeat = prompt.greedy_twin()
                 self._by_id[repeat.id] = repeat
@@ -224,7 +224,7 @@ class Group:
                         self._pool.store.add(arm.run, outcome)
         return found
 
-    def settle(self, outcomes: Outcomes) -> None:
+    def settle(self, outcomes: Replies) -> None:
         """Holds each reply against its reference's, or queues it for that."""
         for arm, own in outcomes.items():
             theirs = outcomes.get(arm.reference, {}) if arm.reference else {}

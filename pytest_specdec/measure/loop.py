@@ -13,7 +13,7 @@ from itertools import chain
 from pytest_specdec.deadline import OutOfTime
 from pytest_specdec.errors import remedy
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.group import Group, Outcomes, refuse_slow_loading
+from pytest_specdec.measure.group import Group, Replies, refuse_slow_loading
 from pytest_specdec.measure.one_core import UnfitError
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.screen import duration
@@ -54,7 +54,7 @@ def _check_output(group: Group, done: list[Block]) -> None:
 
 
 def _blocks(
-    group: Group, choose: Chooser, deadline: float, run: Callable[[Block, int], Outcomes]
+    group: Group, choose: Chooser, deadline: float, run: Callable[[Block, int], Replies]
 ) -> list[Block]:
     left, done = _seconds_for_blocks(group, deadline), list[Block]()
     for block in choose(left):
@@ -65,7 +65,7 @@ def _blocks(
         if group.in_one_pass or not group.is_cached:
             group.audit()
         next_s = 0 if group.in_one_pass else time.monotonic() - began  # a walk plans for itself
-        if next_s > left() or group.is_hopeless:
+        if next_s > left() or group.all_will_fail:
             break
     return done
 
@@ -82,7 +82,7 @@ def one_at_a_time(
 ) -> list[Block]:
     """One server is loaded at a time. The first sets the pace, and the rest run what it ran."""
     order, done = _loading_order(group), list[tuple[Block, float]]()  # each with its seconds
-    outcomes: dict[int, Outcomes] = defaultdict(dict)  # by block
+    outcomes: dict[int, Replies] = defaultdict(dict)  # by block
     for arm in order:
         group.stop_servers()
         if not group.start(arm):

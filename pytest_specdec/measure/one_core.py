@@ -34,7 +34,7 @@ class UnfitError(Exception):
     """A server's CPU time says nothing of how long it takes."""
 
 
-class TroubleError(Exception):
+class ServerFailedError(Exception):
     """One of the servers failed on its request."""
 
     def __init__(self, server: Server, error: Exception) -> None:
@@ -61,7 +61,7 @@ def replies_at_once(
     from_cache = [replace(request, cached=True) for request in requests]
     try:
         decodes = at_once(_timed, servers, from_cache, _delays(len(servers)))
-    except TroubleError as trouble:
+    except ServerFailedError as trouble:
         # Some builds abort as they roll a hybrid model back by a token, which no client asks.
         if checks_fit and trouble.server.why_gone(_DYING_S):
             raise UnfitError("a server can't take a prompt that it has just read") from trouble
@@ -85,7 +85,7 @@ def _timed(server: Server, request: Request, delay_s: float = 0) -> _Timed:
     except RefusedError:
         raise
     except (RequestError, ServerError) as error:
-        raise TroubleError(server, error) from error
+        raise ServerFailedError(server, error) from error
     our_delay_ms = cpu_clock.own_queued_ms() - queued_before
     used = CpuClocks.of(server.on_the_cpu).since(before)
     return _Timed(reply, used.cpu_ms, used.asleep_ms(reply.wall_ms - our_delay_ms))

@@ -11,7 +11,7 @@ from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.progress import Progress
 from pytest_specdec.measure.sequence.hunt import Hunt
-from pytest_specdec.measure.sequence.moves import Extent, Length
+from pytest_specdec.measure.sequence.moves import Length, SequenceSettings
 from pytest_specdec.measure.servers import ServerPool
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.screen import Screen
@@ -37,7 +37,7 @@ class Rig:
     ) -> Hunt:
         """`prompts` are the user's own, which the sequence then quotes."""
         texts = [prompt.messages[-1][1][:_QUOTED_CHARS] for prompt in prompts[:_QUOTED_PROMPTS]]
-        extent = Extent(seed=self._settings.seed, length=length, texts=texts, depth=depth)
+        extent = SequenceSettings(seed=self._settings.seed, length=length, texts=texts, depth=depth)
         return Hunt(arm, other, extent, self.pool, self.progress)
 
     def group(self, arms: Sequence[Arm], prompts: Sequence[Prompt]) -> Group:

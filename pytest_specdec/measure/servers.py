@@ -88,7 +88,7 @@ class ServerPool:
             lacks=lacking(endpoint),
         )
         self.store.add(arm.run, started)
-        if launcher.command and (what := _unmeant(launcher, started)):
+        if launcher.command and (what := _what_it_runs_instead(launcher, started)):
             self.stop(arm)
             source = started.config_file or "a script, a config file or the build's defaults"
             raise ServerError(
@@ -127,11 +127,15 @@ class ServerPool:
                 raise
 
 
-def _unmeant(launcher: Launcher, started: Launch) -> str | None:
+def _what_it_runs_instead(launcher: Launcher, started: Launch) -> str | None:
     """What the server says that it runs, where that isn't what we meant it to."""
     meant, kinds = launcher.kind, [kind_named(name) for name in started.kinds]
     if not meant and (kinds or started.drafts):
-        return " with ".join(filter(None, ["the baseline drafts", ",".join(started.kinds)]))
+        return (
+            f"the baseline drafts with {','.join(started.kinds)}"
+            if kinds
+            else "the baseline drafts"
+        )
     for kind in set(kinds) & set(KNOWN_KINDS):
         if meant and meant != UNKNOWN and kind not in meant.members:
             return f"the server also drafts with {kind.spec_type}"

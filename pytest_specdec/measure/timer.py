@@ -19,8 +19,8 @@ from pytest_specdec.errors import (
 )
 from pytest_specdec.machine import cpu_clock
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.concurrency import BEHIND, as_a_crowd, at_once
-from pytest_specdec.measure.one_core import TroubleError, replies_at_once
+from pytest_specdec.measure.concurrency import BEHIND, as_a_wave, at_once
+from pytest_specdec.measure.one_core import ServerFailedError, replies_at_once
 from pytest_specdec.measure.requests import Requests
 from pytest_specdec.measure.servers import Server, Supervisor
 from pytest_specdec.prompts.prompt import Prompt
@@ -65,7 +65,7 @@ class Timer:
             is_first = not any(record.one_core for arm in arms for record in arm.run.records)
             replies = replies_at_once(servers, ready, checks_fit=is_first)
             replies = at_once(_with_every_id_from_cache, arms, servers, ready, replies)
-        except TroubleError as trouble:
+        except ServerFailedError as trouble:
             arm = arms[servers.index(trouble.server)]
             if not self._supervisor.recover(arm, trouble.server, trouble.error, prompt.id):
                 pool.store.add(arm.run, Failure(prompt.id, "retried", str(trouble.error)))
@@ -127,7 +127,7 @@ class Timer:
             if len(prompts) == 1:
                 outcomes = [ask(prompts[0])]
             else:
-                outcomes, fell_behind = as_a_crowd(ask, prompts, users)
+                outcomes, fell_behind = as_a_wave(ask, prompts, users)
                 if fell_behind and BEHIND not in arm.run.findings:
                     self._supervisor.pool.store.add(arm.run, BEHIND)
         self._keep_remarks(arm, requests, prompts[0], server)

@@ -8,7 +8,7 @@ import pytest
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
-from pytest_specdec.report.answers.cells import case_sentence, pays_sentence, repeat_commands
+from pytest_specdec.report.answers.cells import case_sentence, pays_sentence, repeat_command
 from pytest_specdec.report.answers.gate import gate_sentence
 from pytest_specdec.shell import inert
 
@@ -33,11 +33,10 @@ class Comparison(CellResult):
         if self.time_saved is None or (self.sampled and not found.prompts):
             pytest.skip(f"losslessness is unknown: {found.reason}")
         if found.culprit:
-            fail(
-                f"{self.id} is lossy: {found.reason}.\n"
-                f"Worst case: {case_sentence(found.culprit)}.\n"
-                f"To repeat it, from the results folder:\n{repeat_commands(self)}"
-            )
+            command = repeat_command(self)
+            how = f"\nTo repeat it, from the results folder:\n{command}" if command else ""
+            worst = case_sentence(found.culprit)
+            fail(f"{self.id} is lossy: {found.reason}.\nWorst case: {worst}.{how}")
         if found.verdict == "lossy":
             fail(f"{self.id} is lossy: {found.reason}.")
         if found.verdict == "unknown":

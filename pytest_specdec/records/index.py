@@ -14,7 +14,9 @@ LONGEST_REPLY = 4096  # tokens, where nothing else limits one
 # The variants of requests that are no turn of the traffic. Only earlier releases sent the last two.
 EXTRAS = ("depth", "users", "threads", "inside", "whole")
 _T = TypeVar("_T")
+_K = TypeVar("_K")
 EDITION = 4  # of the method. A cell from an earlier one is migrated as it is read.
+SIDES = NO_SPECULATION, YOUR_SETTING = "without speculation", "your setting"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -141,8 +143,8 @@ class Axes:
 
     def plain_name(self, among_models: bool = False) -> str:
         """What the user calls a cell of their own server."""
-        own = "your setting" if self.as_typed else self.drafter_label()
-        side = own if self.drafter else "without speculation"
+        own = YOUR_SETTING if self.as_typed else self.drafter_label()
+        side = own if self.drafter else NO_SPECULATION
         return f"{self.target_label}, {side}" if among_models else side
 
     @property
@@ -178,9 +180,10 @@ class Rival:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Question:
-    """What the suite asks of a cell."""
+class Entry(Axes):
+    """A cell of the suite, and the runs that answer it."""
 
+    # What the suite asks of it.
     id: str
     campaign: str
     suite: str
@@ -196,11 +199,7 @@ class Question:
     side: Literal["new", "old"] = "new"
     gate: GateRule | None = None
 
-
-@dataclass(frozen=True, kw_only=True)
-class Conclusion:
-    """How far its measurement got, and where the records are."""
-
+    # How far its measurement got, and where the records are.
     session: str
     state: Literal["unfinished", "done", "absent", "failed"] = "unfinished"
     reason: str | None = None
@@ -229,12 +228,7 @@ class Conclusion:
     settings: int = 0  # that `tune` could have tried
 
 
-@dataclass(frozen=True, kw_only=True)
-class Entry(Conclusion, Question, Axes):
-    """A cell of the suite, and the runs that answer it."""
-
-
-def grouped(items: Iterable[_T], key: Callable[[_T], str]) -> dict[str, list[_T]]:
+def grouped(items: Iterable[_T], key: Callable[[_T], _K]) -> dict[_K, list[_T]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

@@ -118,8 +118,12 @@ class Answer:
     @property
     def draws_its_figures(self) -> bool:
         """Its first chart has the same rows, so one of the two will do."""
-        drawn = rows_of(self.charts, "", "")
+        drawn = first_chart_as_table(self.charts, "", "")
         return bool(drawn and self.figures and drawn.rows == self.figures.rows)
+
+    @property
+    def other_charts(self) -> list[Chart]:
+        return self.charts[1:] if self.draws_its_figures else self.charts
 
 
 def figures_of(headers: Sequence[str], rows: Iterable[Sequence[str] | None]) -> Table:
@@ -142,8 +146,9 @@ def tokens_words(count: int) -> str:
     return f"{count / 1000:.0f}k" if count >= 10_000 else f"{count:,}"
 
 
-def rows_of(charts: list[Chart], *headers: str) -> Table | None:
+def first_chart_as_table(charts: list[Chart], *headers: str) -> Table | None:
     """The first chart, for a first screen."""
-    for chart in charts:
-        return figures_of([*headers, ""], ([b.label, chart.figures(b), b.word] for b in chart.bars))
-    return None
+    if not charts:
+        return None
+    rows = ([bar.label, charts[0].figures(bar), bar.word] for bar in charts[0].bars)
+    return figures_of([*headers, ""], rows)

@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pytest_specdec.analysis.cell.parts import CellResult
-from pytest_specdec.analysis.change.drift import by_cell, levels
+from pytest_specdec.analysis.change.drift import levels
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.analysis.summary import GateResult, Summary
 from pytest_specdec.records.index import grouped
@@ -266,4 +266,10 @@ def _trend(gate: GateResult) -> Iterator[Plot]:
     caption = (
         "Speed over the history of gate runs, added up from bump to bump. Dashed: the tolerance."
     )
-    return _panels("trend", caption, by_cell(gate.history), draw, ("gate run", "change in speed"))
+    return _panels(
+        "trend",
+        caption,
+        grouped(gate.history, lambda point: point.cell),
+        draw,
+        ("gate run", "change in speed"),
+    )

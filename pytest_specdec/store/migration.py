@@ -1,4 +1,4 @@
-"""All that is known of earlier releases. What they stored is migrated here, as it is read.
+"""What earlier releases stored is migrated here, as it is read.
 
 The releases are 4cd4f5e, cf9fad3 and 20288e5. No file of theirs is rewritten for this.
 """

@@ -4,8 +4,6 @@ import json
 import os
 import shlex
 import signal
-import subprocess
-from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -17,35 +15,12 @@ from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.locate import find_build
 from pytest_specdec.jobs.publish import read_summary
 from pytest_specdec.machine import running_command as asking
-from pytest_specdec.machine.process import free_port
 from pytest_specdec.suite import load_suite
-from tests.support.lab import DRAFTING, flat, wait_for
+from tests.support.lab import DRAFTING, flat
 from tests.support.real import RECENT, needs_recent
 from tests.support.setups import write_script
 
 KEY = "sk-running-0123456789"
-
-
-@pytest.fixture
-def start(lab, monkeypatch):
-    """Starts a program as the user does. To other tests it still has the mark of ours."""
-    for module in ("machine.running_servers", "machine.process", "engines.llamacpp.build"):
-        monkeypatch.setattr(f"pytest_specdec.{module}.OUR_MARK", "MARK_OF_THIS_TEST")
-    started = []
-
-    def start(*command, **settings):
-        port = free_port()
-        words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        started.append(subprocess.Popen(words, start_new_session=True, **quiet, **settings))
-        wait_for(Client(port).is_healthy)
-        return started[-1], port
-
-    yield start
-    for process in started:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 @pytest.fixture

@@ -205,7 +205,7 @@ def test_behind_llama_swap_the_servers_own_routes_go_under_its_name(lab):
         return model.answer(own, request) if own != path or "/v1/" in path else (404, "no")
 
     threading.Thread(target=standin.serve, args=(port, swap), daemon=True).start()
-    wait_for(lambda: Transport(f"http://127.0.0.1:{port}").is_healthy("/running"))
+    wait_for(lambda: Transport(f"http://127.0.0.1:{port}").look_up("/running"))
     source = Source(url=f"http://127.0.0.1:{port}", model="coder")
     assert is_llama_server(source)
     assert Remote(source.url, source, None).encode("a")

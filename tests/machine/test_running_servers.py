@@ -14,7 +14,7 @@ from pytest_specdec.errors import SuiteError
 from pytest_specdec.known import OUR_LABEL
 from pytest_specdec.machine import running_servers
 from pytest_specdec.machine.process import ServerProcess, free_port
-from pytest_specdec.machine.running_servers import in_a_virtual_machine
+from pytest_specdec.machine.running_servers import containers_in_a_vm
 from tests.support import engines
 from tests.support.lab import DRAFTING, PLAIN, wait_for
 from tests.support.setups import launchers, write_script
@@ -111,9 +111,9 @@ def test_vllm_and_a_renamed_server_are_servers_too(lab, start):
     engines.install(lab)
     mine = shutil.copy(PLAIN[0], "build/mine")
     for command in (engines.PLAIN, [mine, *PLAIN[1:]], [mine, "-hf", "owner/model"]):
-        assert running_servers.users_server() is None
+        assert running_servers.name_of_a_users_server() is None
         server = start(*command)
-        assert f"process {server.pid}" in running_servers.users_server()
+        assert f"process {server.pid}" in running_servers.name_of_a_users_server()
         server.kill()
         server.wait()
 
@@ -123,8 +123,8 @@ def test_so_is_one_whose_model_is_only_in_a_variable(start):
     command = [sys.executable, "-c", listen]
     with subprocess.Popen(command, env=os.environ | {"LLAMA_ARG_MODEL": "a"}) as server:
         try:
-            wait_for(running_servers.users_server)
-            assert f"process {server.pid}" in running_servers.users_server()
+            wait_for(running_servers.name_of_a_users_server)
+            assert f"process {server.pid}" in running_servers.name_of_a_users_server()
         finally:
             server.kill()
 
@@ -137,9 +137,7 @@ def test_a_container_is_ours_by_its_label(lab, monkeypatch, labels, is_theirs):
     write_script("docker", f"echo 'specdec-1 llama.cpp:server run labels:{labels}'")
     monkeypatch.setenv("PATH", str(lab.folder))
     monkeypatch.setattr(running_servers.platform, "release", lambda: "microsoft")
-    assert (
-        list(in_a_virtual_machine()) == [("specdec-1", str(Path("docker").absolute()))] * is_theirs
-    )
+    assert list(containers_in_a_vm()) == [("specdec-1", str(Path("docker").absolute()))] * is_theirs
 
 
 def test_a_server_that_a_daemon_started_for_us_is_ours(start):
@@ -148,10 +146,10 @@ def test_a_server_that_a_daemon_started_for_us_is_ours(start):
     with subprocess.Popen([PLAIN[0], *arguments]) as server:
         try:
             wait_for(Client(port).is_healthy)
-            found = running_servers.users_server()
+            found = running_servers.name_of_a_users_server()
         finally:
             wrapper.stop()
-            found_later = running_servers.users_server()
+            found_later = running_servers.name_of_a_users_server()
             server.kill()
     assert found is None
     assert found_later

@@ -140,42 +140,6 @@ class Status:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Basis:
-    """What the figures rest on."""
-
-    k_effective: int | None = None
-    predicted: bool = False
-    probes: int = 0
-    timing: str = "replies"  # or "core"; earlier releases also had "slices"
-    disagreement: float | None = None  # of those slices with whole replies
-    sampled: bool = False
-    cached_share: float | None = None  # of the prompt tokens
-    loops: int = 0
-    without_loops: Figures | None = None
-    seconds_per_token: list[float] = field(default_factory=list)
-    prompt_tokens: float | None = None
-    tokens_saved: int | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Output:
-    losslessness: Losslessness | None = None
-    scope: Scope = field(default_factory=Scope)
-    repeat_ids: list[int] = field(default_factory=list)  # the ids before the worst divergence
-    shown: list[Record] = field(default_factory=list)  # a few replies that can be coloured
-
-
-@dataclass(frozen=True, kw_only=True)
-class Workloads:
-    synthetic: list[Gap] = field(default_factory=list)
-    subsets: dict[str, Figures] = field(default_factory=dict)
-    serving: Serving | None = None
-    modelled: list[BestK] = field(default_factory=list)
-    versus: Versus | None = None
-    session: Saving | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
 class PublishedFigures(Figures):
     """What is taken of an entry's `settled`."""
 
@@ -189,11 +153,36 @@ class PublishedFigures(Figures):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellResult(Workloads, Output, Basis, Status, Figures):
+class CellResult(Status, Figures):
     by_domain: dict[str, Figures] = field(default_factory=dict)
     domains_without_loops: dict[str, Figures] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     telemetry: Telemetry = field(default_factory=Telemetry)
+    # What the figures rest on.
+    k_effective: int | None = None
+    predicted: bool = False
+    probes: int = 0
+    timing: str = "replies"  # or "core"; earlier releases also had "slices"
+    disagreement: float | None = None  # of those slices with whole replies
+    sampled: bool = False
+    cached_share: float | None = None  # of the prompt tokens
+    loops: int = 0
+    without_loops: Figures | None = None
+    seconds_per_token: list[float] = field(default_factory=list)
+    prompt_tokens: float | None = None
+    tokens_saved: int | None = None
+    # The output.
+    losslessness: Losslessness | None = None
+    scope: Scope = field(default_factory=Scope)
+    repeat_ids: list[int] = field(default_factory=list)  # the ids before the worst divergence
+    shown: list[Record] = field(default_factory=list)  # a few replies that can be coloured
+    # Only in some campaigns.
+    synthetic: list[Gap] = field(default_factory=list)
+    subsets: dict[str, Figures] = field(default_factory=dict)
+    serving: Serving | None = None
+    modelled: list[BestK] = field(default_factory=list)
+    versus: Versus | None = None
+    session: Saving | None = None
 
     @property
     def lossless(self) -> str | None:
@@ -234,6 +223,11 @@ class CellResult(Workloads, Output, Basis, Status, Figures):
             prefill_time_saved=session.prefill_time_saved,
             decode_time_saved=session.decode_time_saved,
         )
+
+    @property
+    def figures(self) -> Figures:
+        """Those to show. Replies that loop count only if there are no others."""
+        return self.advised if self.advised.n else self
 
     @property
     def traffic_time_saved(self) -> float | None:

@@ -267,7 +267,7 @@ def _failure(cell: Status, run: Run, baseline: Run, sample: Sample, pairs: int) 
     lost -= len({own.prompt for own in run.failures if own.cause == "hang" and own.prompt})
     if lost_too_many(lost, lost + max(pairs, len(sample))):
         last = next(own for own in reversed(run.failures) if own.prompt and not own.is_incident)
-        remedy = " Raise `ctx`." if last.cause == "over_context" else ""
+        remedy = " Raise the context." if last.cause == "over_context" else ""
         return (
             f"it lost {lost} of {lost + max(pairs, len(sample))} prompts to errors. "
             f"The last, on {run.source_of(last.prompt)}: {last.message}.{remedy}"

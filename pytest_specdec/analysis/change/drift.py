@@ -1,11 +1,11 @@
 """Slow drift: losses that no single bump shows, added up along the history."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 from pytest_specdec.analysis.basis.intervals import Interval, Noise
 from pytest_specdec.records import GatePoint
+from pytest_specdec.records.index import grouped
 
 _FALSE_ALARM = 0.01
 
@@ -17,13 +17,6 @@ class Drift:
     bumps: int
     change: float
     change_ci: Interval | None
-
-
-def by_cell(history: list[GatePoint]) -> dict[str, list[GatePoint]]:
-    cells = defaultdict(list)
-    for point in history:
-        cells[point.cell].append(point)
-    return dict(cells)
 
 
 def lineage(points: list[GatePoint]) -> list[GatePoint]:
@@ -47,7 +40,7 @@ def _total(steps: list[GatePoint]) -> tuple[float, Noise]:
 
 def drifts(history: list[GatePoint], tolerance: float) -> list[Drift]:
     found = []
-    cells = by_cell(history)
+    cells = grouped(history, lambda point: point.cell)
     for name, points in cells.items():
         chain = lineage(points)
         # A bump that was already called regressed needs no second alert.

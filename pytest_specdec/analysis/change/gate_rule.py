@@ -156,7 +156,7 @@ def _significant(
         p_values = [ratio.noise.chance_below(sign * ratio.value) for ratio in ratios.values()]
         # Acceptance has no timing noise, so it needs no alpha spending.
         alpha = level * (len(looks) / rule.cells if test == "acceptance" else share)
-        for name, rejected in zip(ratios, _fallen(p_values, alpha), strict=True):
+        for name, rejected in zip(ratios, _rejected(p_values, alpha), strict=True):
             if rejected and sign * ratios[name].change < -rule.tolerance:
                 moved[name].add(test)
     return moved
@@ -359,7 +359,7 @@ def _interval(ratio: LogRatio) -> Interval | None:
     return ends and (ends[0] - 1, ends[1] - 1)
 
 
-def _fallen(p_values: list[float], level: float) -> list[bool]:
+def _rejected(p_values: list[float], level: float) -> list[bool]:
     """By Holm's test. statsmodels collects garbage at each call, so it is asked only if need be."""
     if min(p_values, default=1) > level:
         return [False] * len(p_values)

@@ -11,6 +11,7 @@ from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.cache import digest
 from pytest_specdec.known import LABELLED
 from pytest_specdec.records import Record, Reference, RunConfig, StoredCell
+from pytest_specdec.records.index import grouped
 from pytest_specdec.records.pairs import LoadRun, Pair, on_one_clock, paired, runs_of, usable
 
 _STORED_PROMPTS = 240
@@ -65,9 +66,7 @@ def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
     assert result.config
     pairs = pairs_of(result, load)[:_STORED_PROMPTS]
     sample = Sample.of(pairs)
-    rows: dict[str, list[Pair]] = {}
-    for record, base in pairs:
-        rows.setdefault(record.content, []).append((record, base))
+    rows = grouped(pairs, lambda pair: pair[0].content)
     noise = Noise.of_mean(sample.round_cost) + sample.shared_noise
     prompts = {
         content: (

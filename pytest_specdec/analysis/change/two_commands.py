@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.change.two_folders import what_differs
-from pytest_specdec.analysis.speed.figures import Figures
 
 
 @dataclass(frozen=True)
@@ -17,11 +16,6 @@ class TwoCommands:
         if self.first.status == "absent" or self.first.is_to_blame(self.second):
             return self.first
         return None if self.second.status == "ok" else self.second
-
-    @property
-    def figures(self) -> Figures:
-        """The second's. Replies that loop count only if there are no others."""
-        return self.second.advised if self.second.advised.n else self.second
 
     @property
     def has_two_models(self) -> bool:

@@ -27,7 +27,7 @@ def distance_to_the_cuts(top: Logprobs, token: int, sampling: Sampling) -> float
     if 0 < sampling.top_k <= len(others):
         distance = max(distance, float(others[sampling.top_k - 1]) - own)
     if sampling.top_p < 1 and sampling.temperature:
-        heat = _heat(sampling)
+        heat = _temperature_before_cuts(sampling)
         rivals = others[: sampling.top_k - 1] if sampling.top_k > 0 else others
         whole = sampling.top_k > 0 and len(rivals) == sampling.top_k - 1
         # What lies beyond the list only makes the cut wider, so it is all counted in.
@@ -71,7 +71,7 @@ def _logprob(top: Logprobs, token: int) -> float:
     return top.get(token, min(top.values()))
 
 
-def _heat(sampling: Sampling) -> float:
+def _temperature_before_cuts(sampling: Sampling) -> float:
     return sampling.temperature if sampling.heated_first else 1
 
 
@@ -79,7 +79,11 @@ def _min_p_floor(sampling: Sampling) -> float:
     """How far below the best token one may lie."""
     if not sampling.temperature:
         return 0
-    return _heat(sampling) * math.log(sampling.min_p) if sampling.min_p > 0 else -math.inf
+    return (
+        _temperature_before_cuts(sampling) * math.log(sampling.min_p)
+        if sampling.min_p > 0
+        else -math.inf
+    )
 
 
 def _mass_above(rivals: Floats, own: float, heat: float, unlisted: float) -> float:

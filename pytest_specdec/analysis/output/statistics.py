@@ -21,7 +21,7 @@ _ROUNDING_RATE = (
     0.05  # assumed: the most tokens that rounding changes, as in a small bfloat16 model
 )
 _FAULTY_RATE = 0.15  # so that many long replies don't convict a server that is a little over
-_LEVEL = 0.01
+_PARTING_LEVEL = 0.01
 _EARLY_TOKENS, _NEARLY_ALL = 16, 0.8
 _EARLY_BY_ROUNDING = 0.5  # of replies; a sound mlx-lm with a bfloat16 model had two of five
 _EARLY_LEVEL = 0.02  # which six replies of six reach
@@ -171,7 +171,9 @@ def parting_test(audits: Sequence[Audit]) -> TestResult:
 
 
 def _at_too_many_tokens(count: int, tokens: int) -> bool:
-    return count >= _FAULTY_RATE * tokens and bdtrc(count - 1, tokens, _ROUNDING_RATE) < _LEVEL
+    return (
+        count >= _FAULTY_RATE * tokens and bdtrc(count - 1, tokens, _ROUNDING_RATE) < _PARTING_LEVEL
+    )
 
 
 def _early_in_nearly_every_reply(audits: Sequence[Audit]) -> bool:

@@ -1,7 +1,7 @@
 """The one model of a round: what it yields and costs, and the acceptance that breaks even."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -83,23 +83,29 @@ def modelled_k(costs: Costs, alpha: float, k: int, round_ms: float) -> list[Best
 
 
 @dataclass(frozen=True, kw_only=True)
-class Line:
-    """The study's fit, tok/s = a + beta * alpha."""
-
+class BreakEven:
     alpha_be: float | None = None
-    interval: Interval | None = None
-    study_interval: Interval | None = None
+    alpha_be_ci: Interval | None = None
+    alpha_be_ci_study: Interval | None = None
+    alpha_be_extrapolated: bool | None = None
+    alpha_be_reason: str | None = None
     beta: float | None = None
     r2: float | None = None
-    extrapolated: bool | None = None
-    reason: str | None = None
+    alpha_be_cost: float | None = None
+    alpha_be_cost_ci: Interval | None = None
 
 
-def fit_line(whole: Sample) -> Line:
+def break_even(sample: Sample) -> BreakEven:
+    cost, interval = cost_model(sample)
+    return replace(fit_line(sample), alpha_be_cost=cost, alpha_be_cost_ci=interval)
+
+
+def fit_line(whole: Sample) -> BreakEven:
+    """The study's fit, tok/s = a + beta * alpha."""
     sample = whole.where(whole.drafted > 0)
     alpha, n = sample.accepted / sample.drafted, len(sample)
     if len(np.unique(alpha.round(9))) < _LEAST_DISTINCT_ALPHAS:
-        return Line(reason="too few distinct alphas" if n else "nothing was drafted")
+        return BreakEven(alpha_be_reason="too few distinct alphas" if n else "nothing was drafted")
     from statsmodels.regression.linear_model import OLS  # it takes a second to load
 
     fit = OLS(sample.speed, np.column_stack([np.ones(n), alpha])).fit()
@@ -107,7 +113,7 @@ def fit_line(whole: Sample) -> Line:
     r2 = float(fit.rsquared) if np.ptp(sample.speed) else None
     slope_noise = Noise(float(fit.bse[1]) ** 2, n - 2)
     if beta <= max(slope_noise.half_width(), 1e-9):
-        return Line(beta=beta, r2=r2, reason="the slope isn't clearly positive")
+        return BreakEven(beta=beta, r2=r2, alpha_be_reason="the slope isn't clearly positive")
     base = float(sample.base_speed.mean())
     reach = (base - float(sample.speed.mean())) / beta
     alpha_be = float(alpha.mean()) + reach
@@ -117,13 +123,13 @@ def fit_line(whole: Sample) -> Line:
     noise = Noise(float(gap @ gap) / (n - 2) / n + from_slope, n - 2)
     if sample.conversations < n:
         noise = sample.noise_of(gap) + Noise(from_slope, max(1, sample.conversations - 2))
-    return Line(
+    return BreakEven(
         alpha_be=alpha_be,
-        interval=(noise + sample.shared_noise.times(base)).times(1 / beta).around(alpha_be),
-        study_interval=Noise(scatter / n + from_slope).times(1 / beta).around(alpha_be),
+        alpha_be_ci=(noise + sample.shared_noise.times(base)).times(1 / beta).around(alpha_be),
+        alpha_be_ci_study=Noise(scatter / n + from_slope).times(1 / beta).around(alpha_be),
         beta=beta,
         r2=r2,
-        extrapolated=not alpha.min() <= alpha_be <= alpha.max(),
+        alpha_be_extrapolated=not alpha.min() <= alpha_be <= alpha.max(),
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Interval, Noise, ratio_of_sums
 from pytest_specdec.analysis.basis.sample import Sample
-from pytest_specdec.analysis.speed.cost_model import cost_model, fit_line
+from pytest_specdec.analysis.speed.cost_model import BreakEven, break_even
 from pytest_specdec.analysis.speed.speedup import (
     decode_times,
     speedup,
@@ -61,19 +61,6 @@ class Acceptance:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BreakEven:
-    alpha_be: float | None = None
-    alpha_be_ci: Interval | None = None
-    alpha_be_ci_study: Interval | None = None
-    alpha_be_extrapolated: bool | None = None
-    alpha_be_reason: str | None = None
-    beta: float | None = None
-    r2: float | None = None
-    alpha_be_cost: float | None = None
-    alpha_be_cost_ci: Interval | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
 class Figures(BreakEven, Acceptance, Speed):
     """The three side by side."""
 
@@ -92,7 +79,7 @@ def lone_figures(sample: Sample) -> Figures:
 def cell_figures(sample: Sample, population: int | None = None) -> Figures:
     if not len(sample):
         return Figures()
-    parts = _speed(sample, population), _acceptance(sample), _break_even(sample)
+    parts = _speed(sample, population), _acceptance(sample), break_even(sample)
     return Figures(**{name: value for part in parts for name, value in vars(part).items()})
 
 
@@ -158,21 +145,6 @@ def _acceptance(sample: Sample) -> Acceptance:
         alpha_pooled=float(drafting.accepted.sum() / drafting.drafted.sum()),
         acceptance_by_position=[share for share, _ in curve] or None,
         acceptance_by_position_ci=[_share_interval(*point) for point in curve] or None,
-    )
-
-
-def _break_even(sample: Sample) -> BreakEven:
-    line, (cost, cost_interval) = fit_line(sample), cost_model(sample)
-    return BreakEven(
-        alpha_be=line.alpha_be,
-        alpha_be_ci=line.interval,
-        alpha_be_ci_study=line.study_interval,
-        alpha_be_extrapolated=line.extrapolated,
-        alpha_be_reason=line.reason,
-        beta=line.beta,
-        r2=line.r2,
-        alpha_be_cost=cost,
-        alpha_be_cost_ci=cost_interval,
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise, ratio_of_sums
 from pytest_specdec.records import Record
+from pytest_specdec.records.index import grouped
 from pytest_specdec.records.pairs import Pair
 
 Bias = Literal["overestimates", "underestimates", "inconclusive"]
@@ -56,9 +57,7 @@ def _gap(kind: str, metric: str, real: list[list[Record]], made: list[list[Recor
     (on_real, real_part), (on_made, made_part) = estimate(real), estimate(made)
     # Every twin is a draw of its own, so the spread over prompts holds the seeds' too.
     interval = Noise.of_mean(made_part - real_part).around(on_made - on_real)
-    by_seed = defaultdict(list)
-    for record in (record for group in made for record in group):
-        by_seed[record.variant].append(record)
+    by_seed = grouped((record for group in made for record in group), lambda own: own.variant)
     seeds = [estimate([records])[0] for records in by_seed.values()]
     verdict: Bias = "inconclusive"
     if interval and not interval[0] <= 0 <= interval[1]:
@@ -90,9 +89,7 @@ class Serving:
 
 
 def serving(pairs: Sequence[Pair], users: int) -> Serving:
-    blocks = defaultdict(list)
-    for pair in pairs:
-        blocks[pair[0].block].append(pair)
+    blocks = grouped(pairs, lambda pair: pair[0].block)
 
     def throughput(side: int) -> tuple[float, Floats]:
         waves = [[pair[side] for pair in block] for block in blocks.values()]

@@ -27,7 +27,7 @@ _WARM_UP_TOKENS = 4  # enough for a round with a draft
 
 
 class Client:
-    drafts: bool  # only a server that publishes its counts has this
+    drafts: bool  # unset unless the warm-up drafted, since `CountsDrafts` goes by its presence
 
     def __init__(
         self, http: Transport, timeout: float | None, model: str | None, dialect: Dialect | None
@@ -72,7 +72,7 @@ class Client:
             return replace(
                 reply,
                 draft_n=drafted,
-                # The limit may have cut the last round short, and each reply has one round.
+                # The limit may have cut accepted tokens. A reply's first and last are no drafts.
                 draft_n_accepted=max(0, min(accepted, reply.token_count - 2)),
                 max_tokens=request.max_tokens,
                 stop_words=stop_words(body),
@@ -84,8 +84,15 @@ class Client:
 
 
 class Launched(Client):
-    def __init__(self, server: PythonServer, say: Callable[[str], None], *settings: Any) -> None:
-        super().__init__(server.http, *settings)
+    def __init__(
+        self,
+        server: PythonServer,
+        say: Callable[[str], None],
+        timeout: float | None,
+        model: str | None,
+        dialect: Dialect | None,
+    ) -> None:
+        super().__init__(server.http, timeout, model, dialect)
         self._server, self.started = server, Launch()
         with server.starting(self._is_up, say):
             self.warm_up()

@@ -46,7 +46,7 @@ class Command:
     def given(self, names: str) -> dict[str, Any]:
         """The flags and the settings that fit the pattern, with their values."""
         named = (own for own in _flags(self.words) if own[0].startswith("-"))
-        flags = {_name(own[0]): own[0].partition("=")[2] or own[-1] for own in named}
+        flags = {_name(own[0]): _value(own) for own in named}
         settings = {_name(str(key)): value for key, value in (self.settings or {}).items()}
         return {name: own for name, own in (settings | flags).items() if fits(names, name)}
 
@@ -68,7 +68,9 @@ class Command:
         if not (dialect := self.dialect):
             return self.words
         address = [] if self.has_port else ["--host", "127.0.0.1", "--port", PORT]
-        unwanted = f"{dialect.writers}|{dialect.config}" + "|host|port" * bool(address)
+        unwanted = "|".join(
+            [dialect.writers, dialect.config, *(["host", "port"] if address else [])]
+        )
         command = self.without(unwanted)
         words = [*command.words, *address, *dialect.flags]
         if command.settings is not None:
@@ -95,3 +97,8 @@ def _flags(words: Sequence[str]) -> list[list[str]]:
 
 def _name(flag: str) -> str:
     return flag.partition("=")[0].lstrip("-").replace("_", "-")
+
+
+def _value(flag_and_value: list[str]) -> str:
+    """A switch gives itself."""
+    return flag_and_value[0].partition("=")[2] or flag_and_value[-1]

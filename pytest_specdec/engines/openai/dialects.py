@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from pytest_specdec.known import Known, any_of, fits, program_name
-
-_NOTHING = "(?!)"
+from pytest_specdec.known import NO_WORD, Known, any_of, fits, program_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,9 +16,9 @@ class Dialect:
     program: str  # a word of its command
     speculation: str  # its flags, and the keys of its YAML file
     turns_it_on: str  # those of them without which the rest do nothing
-    config: str = _NOTHING  # the flags that name that file
-    writers: str = _NOTHING  # flags that would have it write to the user's files
-    lossy: str = _NOTHING  # settings that change the output, unless they are 1
+    config: str = NO_WORD  # the flags that name that file
+    writers: str = NO_WORD  # flags that would have it write to the user's files
+    lossy: str = NO_WORD  # settings that change the output, unless they are 1
     # What makes it publish its counts.
     flags: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)

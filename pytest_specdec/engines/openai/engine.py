@@ -56,7 +56,9 @@ class Compatible(Unprepared):
         command = typed = self._typed(source, [*cell.args, *args])
         is_plain = cell.is_baseline and bool(source.baseline_command or typed.dialect)
         if is_plain and source.baseline_command:
-            command = self._typed(replace(source, command=source.baseline_command), args)
+            command = self._typed(
+                replace(source, command=source.baseline_command), [*cell.args, *args]
+            )
         elif is_plain and typed.dialect:
             command = typed.without(typed.dialect.speculation)
         how = Invocation(
@@ -70,8 +72,9 @@ class Compatible(Unprepared):
             with tempfile.TemporaryDirectory(prefix="specdec-") as scratch:
                 words = command.runnable(Path(scratch, "settings.yaml"))
                 server = PythonServer(replace(how, words=words), API_KEY, keep_log)
-                settings = self._timeout, source.model, command.dialect
-                return Launched(server, self._place.say, *settings)
+                return Launched(
+                    server, self._place.say, self._timeout, source.model, command.dialect
+                )
 
         return how.launcher(
             build=short_path(hidden(command.words)[0]),
@@ -85,12 +88,17 @@ class Compatible(Unprepared):
     def _typed(self, source: Source, args: Sequence[str]) -> Command:
         folder = source.folder_from(self._suite.folder)
         if self._server and PORT in self._server:
+            if source.baseline_command:
+                raise SuiteError(
+                    "The other build is given as one whole command, so it has no baseline. "
+                    "Leave the baseline's command out."
+                )
             return Command.typed([*split_words(self._server), *args], folder)
         typed = Command.typed([*source.command, *args], folder)
         if is_container(typed.words) and (not typed.has_port or typed.settings is not None):
             raise SuiteError(
-                f"In this container's command, write {PORT} for the port that is published, and "
-                f"give its settings as flags. {remedy('Or start it yourself, and give --url.')}"
+                f"For this container, give its command with {PORT} for the port that is published, "
+                f"and its settings as flags. {remedy('Or give its address with --url.')}"
             )
         if not self._server:
             return typed

@@ -123,9 +123,9 @@ class Transport:
             raise refusal(problem, response.status)
         return pieces
 
-    def is_healthy(self, route: str = "/health") -> bool:
+    def is_healthy(self) -> bool:
         try:
-            self.send(route, None, 5)
+            self.send("/health", None, 5)
         except (RequestError, ServerError):
             return False
         return True

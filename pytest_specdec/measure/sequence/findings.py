@@ -7,14 +7,14 @@ from pytest_specdec.abilities import Repeats
 from pytest_specdec.analysis.faults.sequence import Suspect, Trouble
 from pytest_specdec.errors import remedy
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.sequence.plays import Moment, Plays
+from pytest_specdec.measure.sequence.plays import Batch, Transcript
 from pytest_specdec.records import Finding
 from pytest_specdec.registry import engine_module
 from pytest_specdec.store import Store
 
 
 def finding_of(
-    suspect: Suspect, moments: Sequence[Moment], plays: Plays, seed: int, is_confirmed: bool
+    suspect: Suspect, moments: Sequence[Batch], plays: Transcript, seed: int, is_confirmed: bool
 ) -> Finding:
     """`moments` are the fewest that are known to show it, and `plays` those that first did."""
     *before, last = (steps[0].what for steps in moments)
@@ -29,7 +29,7 @@ def finding_of(
     return Finding(suspect.kind, text, fails, headline)
 
 
-def with_script(finding: Finding, moments: Sequence[Moment], arm: Arm, store: Store) -> Finding:
+def with_script(finding: Finding, moments: Sequence[Batch], arm: Arm, store: Store) -> Finding:
     """Writes the script that shows it again, where the engine has such scripts."""
     if not isinstance(engine := engine_module(arm.run.config.engine), Repeats):
         return finding
@@ -50,14 +50,14 @@ def _what_it_takes(before: Sequence[str]) -> str:
     return f"It shows after {past}."
 
 
-def _cause(suspect: Suspect, plays: Plays) -> str | None:
+def _cause(suspect: Suspect, plays: Transcript) -> str | None:
     """An error may be the first sign of a crash, whose log says more."""
     troubles = [own for own in plays.answers[plays.arm] if isinstance(own, Trouble)]
     fatal = next((own for own in troubles if own.cause != "error"), suspect.trouble)
     return f"The cause: {fatal.message.rstrip('.')}." if fatal and suspect.trouble else None
 
 
-def breakdowns_of_the_other(plays: Plays) -> Iterator[Finding]:
+def breakdowns_of_the_other(plays: Transcript) -> Iterator[Finding]:
     for own in plays.exchanges:
         if isinstance(own.theirs, Trouble) and own.theirs.cause != "error":
             headline = f"For {own.what}, {plays.other_name} broke down."

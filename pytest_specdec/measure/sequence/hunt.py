@@ -18,8 +18,8 @@ from pytest_specdec.measure.sequence.findings import (
     gaps,
     with_script,
 )
-from pytest_specdec.measure.sequence.moves import Extent, Moves, Step
-from pytest_specdec.measure.sequence.plays import Moment, Player, Plays, wrong_text
+from pytest_specdec.measure.sequence.moves import Moves, SequenceSettings, Step
+from pytest_specdec.measure.sequence.plays import Batch, Sender, Transcript, wrong_text
 from pytest_specdec.measure.sequence.texts import PHRASES
 from pytest_specdec.measure.servers import ServerPool
 from pytest_specdec.records import Finding, Record
@@ -39,10 +39,10 @@ class _EndedError(Exception):
 
 class Hunt:
     def __init__(
-        self, arm: Arm, other: Arm, extent: Extent, pool: ServerPool, progress: Progress
+        self, arm: Arm, other: Arm, extent: SequenceSettings, pool: ServerPool, progress: Progress
     ) -> None:
         self.arm, self._other, self._extent, self._pool = arm, other, extent, pool
-        self._player, self._plays = Player(pool, progress), Plays(arm, other)
+        self._player, self._plays = Sender(pool, progress), Transcript(arm, other)
         self._moves: Moves | None = None
         self._leader_s = 0.0
         self._wrong_text: list[Suspect] = []
@@ -128,18 +128,18 @@ class Hunt:
                 self._report(suspect)
             self._report_the_rest(self._moves)
 
-    def _audit(self, plays: Plays) -> list[Suspect]:
+    def _audit(self, plays: Transcript) -> list[Suspect]:
         if not (server := self._pool.running.get(self._other)):
             return []
         self._pool.give_way_to(self._other)
         return wrong_text(plays, server.endpoint, _AUDIT_SHARE * self._leader_s)
 
-    def _shrunk(self, suspect: Suspect, end: float) -> tuple[Suspect, list[Moment]] | None:
+    def _shrunk(self, suspect: Suspect, end: float) -> tuple[Suspect, list[Batch]] | None:
         """None if it doesn't show again. Raises OutOfTime if that couldn't be tried."""
-        best: tuple[Suspect, list[Moment]] | None = None
+        best: tuple[Suspect, list[Batch]] | None = None
         tries, last_start = 0, end - self.arm.load_s - self._other.load_s
 
-        def shows(moments: list[Moment]) -> bool:
+        def shows(moments: list[Batch]) -> bool:
             nonlocal best, tries
             tries += 1
             if time.monotonic() > last_start or tries > _SHRINKING_TRIES:
@@ -151,15 +151,15 @@ class Hunt:
             return bool(again)
 
         try:
-            if any(map(shows, likely_parts(self._plays.up_to(suspect)))) and best:
-                leave_out_the_needless(best[1], shows)
+            if any(map(shows, likely_subsets(self._plays.up_to(suspect)))) and best:
+                delta_debugged(best[1], shows)
         except OutOfTime:
             if best is None:
                 raise
         return best
 
-    def _played_afresh(self, moments: list[Moment]) -> Plays:
-        plays = Plays(self.arm, self._other, moments)
+    def _played_afresh(self, moments: list[Batch]) -> Transcript:
+        plays = Transcript(self.arm, self._other, moments)
         for arm in (self.arm, self._other):
             self._player.server(arm, fresh=True)
             plays.answers[arm] = []
@@ -168,7 +168,7 @@ class Hunt:
                     plays.answers[arm] += self._player.send(arm, steps)
         return plays
 
-    def _report(self, first: Suspect, shrunk: tuple[Suspect, list[Moment]] | None = None) -> None:
+    def _report(self, first: Suspect, shrunk: tuple[Suspect, list[Batch]] | None = None) -> None:
         suspect, moments = shrunk or (first, self._plays.up_to(first))
         finding = finding_of(suspect, moments, self._plays, self._extent.seed, bool(shrunk))
         finding = with_script(finding, moments, self.arm, self._pool.store)
@@ -217,7 +217,7 @@ class Hunt:
             yield Finding("logprobs", f"{text} If your client uses those, turn speculation off.")
 
 
-def likely_parts(whole: list[Moment]) -> Iterator[list[Moment]]:
+def likely_subsets(whole: list[Batch]) -> Iterator[list[Batch]]:
     """The last step, then more and more before it, after the first request that was the same."""
     same = [steps for steps in whole[:-1] if steps[0].request == whole[-1][0].request][:1]
     size = 1
@@ -227,7 +227,7 @@ def likely_parts(whole: list[Moment]) -> Iterator[list[Moment]]:
     yield whole
 
 
-def leave_out_the_needless(moments: list[Moment], shows: Callable[[list[Moment]], bool]) -> None:
+def delta_debugged(moments: list[Batch], shows: Callable[[list[Batch]], bool]) -> None:
     """Halves, then quarters, then single steps, for as long as the fault still `shows`."""
     size = (len(moments) - 1) // 2 or 1
     while size:

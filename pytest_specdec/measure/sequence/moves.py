@@ -52,7 +52,7 @@ LAPS = {Length.SHORT: 1, Length.USUAL: 2, Length.LONG: 3}  # through all the mov
 
 
 @dataclass(frozen=True, kw_only=True)
-class Extent:
+class SequenceSettings:
     seed: int
     length: Length
     texts: Sequence[str] = ()  # the user's own, to make requests from
@@ -65,7 +65,12 @@ class Extent:
 
 class Moves:
     def __init__(
-        self, server: Server, is_ours: bool, extent: Extent, send: Send, left: Callable[[], float]
+        self,
+        server: Server,
+        is_ours: bool,
+        extent: SequenceSettings,
+        send: Send,
+        left: Callable[[], float],
     ) -> None:
         """A server that isn't ours gets nothing that could harm it, or take its users' caches."""
         self._launch, self._is_ours, self._extent = server.started, is_ours, extent

@@ -25,11 +25,11 @@ from pytest_specdec.measure.servers import Server, ServerPool, Supervisor
 from pytest_specdec.records import Audit, Calibration, Record, Reply, Usage
 
 Played = Record | Trouble
-Moment = Sequence[Step]  # steps that are sent together
+Batch = Sequence[Step]  # steps that are sent together
 _LEAST_AUDITS = 8  # of replies that differ, however long they take
 
 
-class Player:
+class Sender:
     def __init__(self, pool: ServerPool, progress: Progress) -> None:
         self.pool, self._progress, self._supervisor = pool, progress, Supervisor(pool)
 
@@ -93,12 +93,12 @@ def _record(step: Step, reply: Reply, users: int, usage: Usage) -> Record:
 
 
 @dataclass
-class Plays:
+class Transcript:
     """`arm` is under test. `other` is its baseline, or the same cell on the old build."""
 
     arm: Arm
     other: Arm
-    moments: list[Moment] = field(default_factory=list)
+    moments: list[Batch] = field(default_factory=list)
     answers: dict[Arm, list[Played]] = field(default_factory=dict)  # in the order of playing
 
     @property
@@ -139,12 +139,12 @@ class Plays:
             has_other_users=not self.arm.launcher.command,
         )
 
-    def up_to(self, suspect: Suspect) -> list[Moment]:
+    def up_to(self, suspect: Suspect) -> list[Batch]:
         ends = list(accumulate(map(len, self.moments)))
         return self.moments[: bisect_right(ends, suspect.at) + 1]
 
 
-def wrong_text(plays: Plays, other: Endpoint, seconds: float) -> list[Suspect]:
+def wrong_text(plays: Transcript, other: Endpoint, seconds: float) -> list[Suspect]:
     """By the word of the `other` server. These audits are no part of the run's verdict."""
     audits, noise = _audits(plays, other, time.monotonic() + seconds), list[Calibration]()
     if audits and isinstance(other, GivesLogprobs):
@@ -158,7 +158,7 @@ def wrong_text(plays: Plays, other: Endpoint, seconds: float) -> list[Suspect]:
     return [Suspect("history", at, text, is_certain=True)]
 
 
-def _audits(plays: Plays, other: Endpoint, until: float) -> dict[int, Audit]:
+def _audits(plays: Transcript, other: Endpoint, until: float) -> dict[int, Audit]:
     """Of the replies that differ, by their place. The last go first, since they are cached."""
     audits, seen, steps = dict[int, Audit](), set[tuple[str, str, str]](), plays.steps
     for at, exchange in reversed(list(enumerate(plays.exchanges))):

@@ -77,7 +77,7 @@ class Walk:
         """The first turn runs whatever the depth is, or there would be no answer."""
         deepest = (self._sent and self._limits.depth) or math.inf
         found = ([t for t in own if self._counts.depth[t] <= deepest] for own in conversations)
-        return [own for own in found if own and not self._group.is_hopeless]
+        return [own for own in found if own and not self._group.all_will_fail]
 
     def _sample(self, conversations: list[list[int]], left: Callable[[], float]) -> Iterator[Block]:
         """The deepest conversation first, and then others by chance, while the time lasts."""
@@ -98,7 +98,7 @@ class Walk:
                 turn, seconds = step
                 ahead = ahead[ahead.index(turn) + 1 :]
                 yield from self._run(turn, seconds, left)
-            if self._group.is_hopeless or left() <= 0:
+            if self._group.all_will_fail or left() <= 0:
                 return
 
     def _next_step(self, ahead: list[int], seconds: float) -> tuple[int, float] | None:
@@ -189,7 +189,7 @@ class Walk:
         return [round(depth) for depth in np.geomspace(deepest, max(1, start), count)[::-1]]
 
     def _fits(self, prompt: Prompt, seconds: float) -> bool:
-        if self._group.is_hopeless:
+        if self._group.all_will_fail:
             return False
         read, depth = self._read.get(_conversation(prompt), 0), prompt.padded_to or SHALLOWEST / 2
         token_s = self._reading.at((read + depth) / 2)

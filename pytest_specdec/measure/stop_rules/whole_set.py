@@ -1,7 +1,6 @@
 """The study's protocol: every prompt, or enough of them for a precision."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 
 from pytest_specdec.analysis.basis.intervals import MIN_LAUNCHES
@@ -10,6 +9,7 @@ from pytest_specdec.analysis.speed.stopping import Stopping
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import Work
+from pytest_specdec.records.index import grouped
 
 _ONE_LAUNCH_UP_TO = 24  # prompts
 _LAUNCHES = 10
@@ -78,9 +78,7 @@ def _replay_sources(group: Group) -> dict[Arm, Arm]:
     """Replay needs greedy streamed replies, and a drafter that proposes the same at any k."""
     if any(prompt.chat for prompt in group.prompts):
         return {}
-    sweeps = defaultdict(list)
-    for arm in filter(_can_be_replayed, group.cells):
-        sweeps[arm.baseline, arm.family].append(arm)
+    sweeps = grouped(filter(_can_be_replayed, group.cells), lambda arm: (arm.baseline, arm.family))
     longest = {arm: max(sweep, key=lambda a: a.k) for sweep in sweeps.values() for arm in sweep}
     return {arm: source for arm, source in longest.items() if arm is not source}
 

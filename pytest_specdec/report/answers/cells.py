@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from pytest_specdec.abilities import Repeats
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.cell.versus import Versus
@@ -13,6 +14,7 @@ from pytest_specdec.analysis.speed.figures import Figures, pays
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.kinds import is_ngram
 from pytest_specdec.records import Finding
+from pytest_specdec.registry import engine_module
 from pytest_specdec.report.answer import brief, share_words
 from pytest_specdec.shell import counted
 from pytest_specdec.store import Store
@@ -72,6 +74,10 @@ def why_sentence(cell: CellResult, domain: str | None = None) -> str:
             f"Acceptance is {own.alpha_pooled:.3f}: the drafter is probably mismatched with this "
             "target, or badly converted."
         )
+    return round_words(cell, own)
+
+
+def round_words(cell: CellResult, own: Figures) -> str:
     return (
         f"A round costs {round_cost(own):.2f} plain tokens and yields {own.tokens_per_round:.2f}. "
         f"Acceptance is {own.alpha_pooled:.2f}{loops_aside(cell)}, and {break_even_words(own)}."
@@ -179,8 +185,11 @@ def case_sentence(case: Case) -> str:
     )
 
 
-def repeat_commands(cell: CellResult) -> str:
+def repeat_command(cell: CellResult) -> str | None:
     """Starts the cell's server and sends the request with the worst divergence."""
+    config = cell.config
+    if not (config and config.command and isinstance(engine_module(config.engine), Repeats)):
+        return None
     return f"sh {Store.path_beside(str(cell.entry.run), WORST_CASE_SCRIPT)}"
 
 

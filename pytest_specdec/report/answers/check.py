@@ -8,6 +8,8 @@ from pytest_specdec.analysis.outcomes import worst_of
 from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted, fastest, speedups
 from pytest_specdec.kinds import is_ngram
 from pytest_specdec.records import Asked, Finding
+from pytest_specdec.records.index import SIDES
+from pytest_specdec.registry import ANY_SERVER
 from pytest_specdec.report.answer import (
     Answer,
     Bar,
@@ -18,7 +20,6 @@ from pytest_specdec.report.answer import (
     sentences,
 )
 from pytest_specdec.report.answers.cells import (
-    break_even_words,
     case_sentence,
     cause_of,
     cell_sentence,
@@ -26,10 +27,10 @@ from pytest_specdec.report.answers.cells import (
     finding_sentences,
     lone_words,
     looks_mismatched,
-    loops_aside,
     nothing_drafted,
     pays_word,
     round_cost,
+    round_words,
     time_words,
 )
 from pytest_specdec.report.answers.commands import (
@@ -59,7 +60,6 @@ from pytest_specdec.report.answers.output import (
 from pytest_specdec.report.answers.study import time_saved_charts
 from pytest_specdec.shell import counted
 
-SIDES = ("without speculation", "your setting")
 _WORTH_TRYING = 1.04
 _WITHOUT_FIGURES = {"absent": "no speculation", "failed": "failed"}
 
@@ -74,7 +74,7 @@ def check_answer(baseline: CellResult, cell: CellResult, asked: Asked) -> Answer
         charts=[_chart(cell), *size_charts(cell)],
         facts=[
             ("Time", time_sentences(cell)),
-            ("Acceptance", _acceptance(cell)),
+            ("Drafts", _acceptance(cell)),
             ("Output", output_words(cell)),
             ("Memory", memory_words(cell, baseline)),
         ],
@@ -146,13 +146,15 @@ def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) 
             step=Step("Mend that, and check again.", again(asked)),
         )
     if cell.status == "absent":
-        offers = baseline.entry.suggestions or ["This build offers no drafter. Try a newer one."]
+        offers = baseline.entry.suggestions
         speed = baseline.tok_per_s or 0
         return Answer(
             headline=failure_headline([baseline, cell])
             or f"Your server doesn't speculate. It writes {speed:.1f} tok/s.",
             safety=NO_DRAFTER,
-            step=Step(f"{offers[0]} This finds the best setting.", tune),
+            step=Step(f"{offers[0]} This finds the best setting.", tune)
+            if offers
+            else Step("Turn a drafter on in its command, or try a newer build, and check again."),
             facts=[("Or", text) for text in offers[1:4]],
         )
     if cell.status == "failed":
@@ -171,7 +173,7 @@ def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) 
         return Answer(
             headline=failure_headline([cell]) or f"Your server {lone_words(cell)}.",
             safety=NOT_COMPARED,
-            step=Step(text, again(asked, "--baseline-url", "URL") if asked.verb else None),
+            step=Step(text, again(asked, "--baseline-url", "URL")),
             facts=[("Missing", f"The {baseline.reason}.")],
         )
     return None
@@ -208,13 +210,8 @@ def _chart(cell: CellResult) -> Chart:
 
 
 def _acceptance(cell: CellResult) -> str:
-    own = cell.advised if cell.advised.n else cell
-    if own.alpha_pooled is None:
-        return nothing_drafted(cell)
-    return (
-        f"{own.alpha_pooled:.2f}{loops_aside(cell)}, and {break_even_words(own)}. A round costs "
-        f"{round_cost(own):.2f} plain tokens and yields {own.tokens_per_round:.2f}."
-    )
+    own = cell.figures
+    return nothing_drafted(cell) if own.alpha_pooled is None else round_words(cell, own)
 
 
 def _turned_off(text: str, baseline: CellResult) -> Step:
@@ -224,13 +221,16 @@ def _turned_off(text: str, baseline: CellResult) -> Step:
 
 
 def _mending(asked: Asked, cell: CellResult) -> Step:
-    recheck = on_the_same_server("check", asked, command_to_paste(cell))
+    # A server that is mended has been restarted, under another process id.
+    options = [own[:1] if own[0] == "--running" else own for own in asked.options]
+    recheck = on_the_same_server("check", replace(asked, options=options), command_to_paste(cell))
     return Step("Do as the first finding says, and check again.", recheck)
 
 
 def _next_step(baseline: CellResult, cell: CellResult, asked: Asked) -> Step:
     own, command = cell.advised, command_to_paste(cell)
-    tune = on_the_same_server("tune", asked, command)
+    can_be_tuned = cell.config and cell.config.engine != ANY_SERVER
+    tune = on_the_same_server("tune", asked, command) if can_be_tuned else None
     if cell.lossless == "lossy":
         return _turned_off("Turn speculation off, or try another build.", baseline)
     if cell.faults or baseline.faults:

@@ -13,7 +13,6 @@ _OF_THE_SERVER = (
     "--model",
     "--baseline-url",
     "--baseline-command",
-    "--api-key",
     "--server",
 )
 _OF_THE_TRAFFIC = ("--prompts", "--max-tokens")

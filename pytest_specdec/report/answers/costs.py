@@ -26,9 +26,10 @@ _EXTRAPOLATED = "No request went as deep as an extrapolated row, which has the d
 
 def main_figures(cell: CellResult, other: CellResult, sides: tuple[str, str]) -> Table:
     """The few figures of a first screen. `other` is the first side."""
-    own = cell.advised if cell.advised.n else cell
+    own = cell.figures
     speeds = cell.session or own
     saved, memory = own.prefill_time_saved or 0, _memory(cell, other)
+    prefill = f"{share_words(saved)} time" if abs(saved) >= _SAME else "about the same"
     limits = [f"about {tokens_words(depth)} tokens"] if (depth := crossing_depth(cell)) else []
     if losing := losing_users(cell):
         most = max(point.users for point in cell.by_users if point.users < losing.users)
@@ -41,25 +42,21 @@ def main_figures(cell: CellResult, other: CellResult, sides: tuple[str, str]) ->
                 for speed in (speeds.baseline_tok_per_s, speeds.tok_per_s)
             ),
         ],
-        ["prefill", "", f"{share_words(saved)} time" if abs(saved) >= _SAME else "about the same"],
+        None if own.prefill_time_saved is None else ["prefill", "", prefill],
         None if own.alpha_pooled is None else ["acceptance", "", f"{own.alpha_pooled:.0%}"],
-        next(
-            ([name, f"{before:,.0f} MiB", f"{after:,.0f} MiB"] for name, before, after in memory),
-            None,
-        ),
         ["pays up to", "", ", and ".join(limits)] if limits else None,
+        *([name, f"{before:,.0f} MiB", f"{after:,.0f} MiB"] for name, before, after in memory[:1]),
     ]
     return figures_of(["", *sides], rows)
 
 
 def time_sentences(cell: CellResult) -> str:
-    own = cell.advised if cell.advised.n else cell
-    parts = [
-        f"Decoding takes {share_words(own.decode_time_saved or 0)}.",
-        f"Prefill takes {share_words(own.prefill_time_saved or 0)},",
-        f"and is {own.prefill_share or 0:.0%} of the time.",
-        _basis(cell),
-    ]
+    own = cell.figures
+    parts = [f"Decoding takes {share_words(own.decode_time_saved or 0)} time."]
+    if own.prefill_time_saved is not None:
+        prefill = share_words(own.prefill_time_saved)
+        parts.append(f"Prefill takes {prefill}, and is {own.prefill_share or 0:.0%} of the time.")
+    parts.append(_basis(cell))
     if session := cell.session:
         at_least = "at least " if session.lengths_are_floors else ""
         parts.append(

@@ -13,7 +13,17 @@ from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
 from pytest_specdec.analysis.summary import GateResult
 from pytest_specdec.errors import remedy
 from pytest_specdec.records import Asked
-from pytest_specdec.report.answer import MOST_BARS, Answer, Bar, Chart, Safety, Step, brief, rows_of
+from pytest_specdec.records.index import NO_SPECULATION
+from pytest_specdec.report.answer import (
+    MOST_BARS,
+    Answer,
+    Bar,
+    Chart,
+    Safety,
+    Step,
+    brief,
+    first_chart_as_table,
+)
 from pytest_specdec.report.answers.cells import fault_headline, finding_sentences
 from pytest_specdec.report.answers.commands import again, bisecting, for_longer, saving_a_baseline
 from pytest_specdec.report.answers.output import BROKE_DOWN, safe_within
@@ -42,7 +52,7 @@ def gate_answer(gate: GateResult, asked: Asked) -> Answer:
     return Answer(
         job="Gate",
         headline=gate_headline(gate) + _same_build(gate),
-        figures=rows_of(charts, "", "new against old"),
+        figures=first_chart_as_table(charts, "", "new against old"),
         safety=_safety(gate.cells),
         findings=finding_sentences(worst_first, without="incomplete"),
         cautions=[
@@ -144,7 +154,7 @@ def _same_build(gate: GateResult) -> str:
 
 
 def _named(cells: list[GateCell]) -> str:
-    first = cells[0].label.replace("without speculation", "the server without speculation")
+    first = f"the server {NO_SPECULATION}" if cells[0].label == NO_SPECULATION else cells[0].label
     return f"{first} and {len(cells) - 1} more" if cells[1:] else first
 
 

@@ -14,7 +14,7 @@ from pytest_specdec.report.answer import (
     Chart,
     Safety,
     Step,
-    rows_of,
+    first_chart_as_table,
     sentences,
 )
 from pytest_specdec.report.answers.cells import (
@@ -157,7 +157,7 @@ def study_answer(summary: Summary, cells: list[CellResult]) -> Answer:
         headline=sentences(failure_headline(cells, names_cell=True), text),
         safety=_safety(ran),
         step=Step(change, command_to_paste(chosen) if chosen else None),
-        figures=rows_of(time_saved_charts(cells), "", "time with speculation"),
+        figures=first_chart_as_table(time_saved_charts(cells), "", "time with speculation"),
         charts=time_saved_charts(cells),
         cautions=[cell_sentence(cell) for cell in cells if cell.status == "failed"],
         facts=[*facts, *_other_facts(cells, ran)],
@@ -175,7 +175,7 @@ def workload_answer(cells: list[CellResult]) -> Answer:
         job="Workloads",
         headline=sentences(failure_headline(cells, names_cell=True), text),
         safety=_safety(ran),
-        figures=rows_of(time_saved_charts(cells), "", "time with speculation"),
+        figures=first_chart_as_table(time_saved_charts(cells), "", "time with speculation"),
         charts=time_saved_charts(cells),
         findings=finding_sentences(cells),
     )

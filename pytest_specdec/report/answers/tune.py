@@ -15,8 +15,8 @@ from pytest_specdec.report.answer import (
     Step,
     brief,
     figures_of,
+    first_chart_as_table,
     less_or_more,
-    rows_of,
     sentences,
 )
 from pytest_specdec.report.answers.cells import (
@@ -55,7 +55,7 @@ def tune_answer(decision: Decision, asked: Asked) -> Answer:
         headline=sentences(_failure(decision), _headline(decision)),
         safety=NO_DRAFTER if choice.is_baseline else safety_of(choice),
         step=_next_step(decision, asked),
-        figures=rows_of(time_saved_charts(cells), "", "time with speculation"),
+        figures=first_chart_as_table(time_saved_charts(cells), "", "time with speculation"),
         cautions=[*_how_many_ran(decision), *sizes_not_reached(decision.challenger or choice)],
         charts=time_saved_charts(cells),
         facts=_facts(decision, cells),

@@ -31,7 +31,7 @@ _SAME_LENGTH = "Both are timed for replies as long as the first's."
 
 
 def versus_answer(both: TwoCommands, asked: Asked) -> Answer:
-    first, second, figures = both.first, both.second, both.figures
+    first, second, figures = both.first, both.second, both.second.figures
     findings = finding_sentences([first, second])
     if failed := both.failed:
         return Answer(
@@ -95,7 +95,7 @@ def _differences(both: TwoCommands) -> list[Fact]:
 
 def _next_step(both: TwoCommands, asked: Asked) -> Step:
     first, second = both.first, both.second
-    outcome = against(both.figures.time_saved_ci, 0)
+    outcome = against(both.second.figures.time_saved_ci, 0)
     if second.faults or first.faults:
         return Step("Do as the first finding says, and compare them again.", again(asked))
     if outcome == "fail":

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_specdec.analysis.cell.parts import CellResult
-from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
+from pytest_specdec.analysis.outcomes import Outcome, gate_outcome, outcome_of
 from pytest_specdec.analysis.summary import GateResult, Summary
 from pytest_specdec.report.answers.cells import cell_sentence, finding_sentences
 from pytest_specdec.report.answers.gate import (
@@ -78,7 +78,9 @@ def tell_github(summary: Summary, cells: list[CellResult], gated: bool) -> list[
             )
     if os.environ.get("GITHUB_ACTIONS") != "true":
         return problems
-    broken = [cell for cell in others if cell.status == "failed" or cell.lossless == "lossy"]
+    broken = [
+        cell for cell in others if cell.status == "failed" or outcome_of(cell) is Outcome.LOSSY
+    ]
     alerts = [("error", cell_sentence(cell)) for cell in broken]
     for cell in others:
         alerts += [("error" if f.fails else "warning", f"{cell.id}, {f}") for f in cell.findings]

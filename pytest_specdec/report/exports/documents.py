@@ -129,8 +129,8 @@ def versus_document(both: TwoCommands) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "differences": both.differences,
-        "time_saved": both.figures.time_saved,
-        "time_saved_ci": both.figures.time_saved_ci,
+        "time_saved": both.second.figures.time_saved,
+        "time_saved_ci": both.second.figures.time_saved_ci,
         "by_depth": [plain(point) for point in second.by_depth],
         "by_users": [plain(point) for point in second.by_users],
         "output": second.lossless,

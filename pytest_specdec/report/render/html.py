@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from pytest_specdec.report.answers.cells import repeat_commands, round_cost
+from pytest_specdec.report.answers.cells import repeat_command, round_cost
 from pytest_specdec.report.page import Page
 from pytest_specdec.report.tables.table import CODE
 from pytest_specdec.shell import printable
@@ -58,4 +58,4 @@ def _template() -> jinja2.Template:
 
 
 def as_html(page: Page) -> str:
-    return _template().render(page=page, repeat=repeat_commands, cost=round_cost, terms=TERMS)
+    return _template().render(page=page, repeat=repeat_command, cost=round_cost, terms=TERMS)

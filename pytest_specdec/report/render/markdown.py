@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_specdec.report.answer import Answer
-from pytest_specdec.report.answers.cells import case_sentence, repeat_commands
+from pytest_specdec.report.answers.cells import case_sentence, repeat_command
 from pytest_specdec.report.page import Page
 from pytest_specdec.report.tables.table import (
     as_markdown,
@@ -30,7 +30,7 @@ def _answer(answer: Answer) -> Iterator[str]:
     if step := answer.step:
         yield f"Next: {markdown_prose(step.text)}"
         yield from map(markdown_code, filter(None, [step.command, step.diff]))
-    for chart in answer.charts[answer.draws_its_figures :]:
+    for chart in answer.other_charts:
         yield f"{chart.title}:"
         yield markdown_list(f"{b.label}: {chart.figures(b) or '-'}, {b.word}" for b in chart.bars)
     for label, text in answer.all_facts:
@@ -68,10 +68,9 @@ def _blocks(page: Page) -> Iterator[str]:
     for cell in page.diverged:
         assert cell.losslessness
         worst = case_sentence(cell.losslessness.cases[0])
-        yield markdown_text(
-            f"{cell.label} is {cell.lossless}. Worst case: {worst}. To repeat it, from this folder:"
-        )
-        yield markdown_code(repeat_commands(cell))
+        yield markdown_text(f"{cell.label} is {cell.lossless}. Worst case: {worst}.")
+        if command := repeat_command(cell):
+            yield from ("To repeat it, from this folder:", markdown_code(command))
     for facts in (page.exclusions, page.provenance):
         if facts and facts.rows:
             yield from (f"## {facts.title}", as_markdown(facts))

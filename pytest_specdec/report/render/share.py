@@ -46,7 +46,9 @@ def as_share(summary: Summary, answer: Answer) -> str:
     items = [markdown_prose(public(answer.safety.text))] if answer.safety else []
     items += [markdown_prose(public(text)) for text in _set_up(cells, summary)]
     items += [f"{label}: {_inline_code(line)}" for label, line in _commands(cells, summary)]
+    is_cut = answer.figures and len(answer.figures.rows) > _MOST_ROWS
     foot = f"{answer.job} by pytest-specdec {version('pytest-specdec')}. Ranges are 95%."
+    foot += " The full report has more rows." if is_cut else ""
     room = MOST_LINES - len(
         "\n\n".join([*map(str.strip, blocks), "\n".join(items), foot]).split("\n")
     )

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from pytest_specdec.report.answer import Answer, rows_of
+from pytest_specdec.report.answer import Answer, first_chart_as_table
 from pytest_specdec.report.tables.table import SCREEN, WIDTH, Table, as_terminal
 from pytest_specdec.shell import inert, printable
 
@@ -39,8 +39,10 @@ def as_text(answer: Answer, in_full: bool = False) -> str:
         ending += [f"The change:\n{inert(step.diff)}"] if step.diff else []
     blocks = [wrapped(answer.headline), _rows_text(answer.figures)]
     if in_full:
-        charts = answer.charts[answer.draws_its_figures :]
-        blocks += [_rows_text(rows_of([chart], "", chart.title.lower())) for chart in charts]
+        charts = answer.other_charts
+        blocks += [
+            _rows_text(first_chart_as_table([chart], "", chart.title.lower())) for chart in charts
+        ]
         blocks.append("\n".join(labelled(*fact) for fact in answer.all_facts))
     return "\n\n".join(filter(None, [*blocks, "\n".join(ending)]))
 

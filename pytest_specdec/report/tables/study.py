@@ -62,11 +62,6 @@ def predicted_note(cells: list[CellResult]) -> str:
     return " † is predicted by replay from a larger k." if any(map(dagger, cells)) else ""
 
 
-def _wall_speedup(cell: CellResult) -> float | None:
-    """The one that the answer and its chart have."""
-    return cell.advised.wall_speedup if cell.advised.n else cell.wall_speedup
-
-
 def _means_note(cells: list[CellResult]) -> str:
     text = " Wall speedup is the answer's figure. The rest are means over the requests that ran."
     return text if any(cell.session or cell.loops for cell in cells) else ""
@@ -100,7 +95,7 @@ def overview(campaign: str, cells: list[CellResult]) -> Table:
         ("n", "d", lambda c: c.n),
         ("tok/s", ".1f", lambda c: c.tok_per_s),
         ("speedup", ".2f", speedup_of),
-        ("wall", ".2f", _wall_speedup),
+        ("wall", ".2f", lambda c: c.figures.wall_speedup),
         ("α", ".3f", lambda c: c.alpha),
         ("tok/round", ".2f", lambda c: c.tokens_per_round),
         ("output", "", lambda c: c.lossless if c.status == "ok" else status_word(c)),
@@ -122,11 +117,14 @@ def break_even_overview(campaign: str, cells: list[CellResult]) -> Table:
 
 def tried_table(summary: Summary) -> Table:
     """Each setting that tune tried, the fastest first."""
-    tried = sorted(summary.of("search", ok=False), key=lambda cell: -(_wall_speedup(cell) or 0))
+    tried = sorted(
+        summary.of("search", ok=False),
+        key=lambda cell: -(cell.figures.wall_speedup or 0),
+    )
     columns: Columns = [
         ("setting", "", named),
         ("requests", "d", lambda c: c.n),
-        ("wall speedup", ".2f", _wall_speedup),
+        ("wall speedup", ".2f", lambda c: c.figures.wall_speedup),
         ("acceptance", ".2f", lambda c: c.alpha_pooled),
         ("output", "", lambda c: c.lossless if c.status == "ok" else status_word(c)),
     ]
@@ -190,7 +188,7 @@ def _speedup(cells: list[CellResult]) -> Table:
         ("tok/s", ".1f", lambda c: c.tok_per_s),
         ("speedup", ".2f", speedup_of),
         *_by_domain(cells, "speedup", ".2f", speedup_of),
-        ("wall speedup", ".2f", _wall_speedup),
+        ("wall speedup", ".2f", lambda c: c.figures.wall_speedup),
         ("α", ".3f", lambda c: c.alpha),
         ("τ", ".1f", lambda c: c.tau),
         ("TTFT ms", ".0f", lambda c: c.ttft_ms),

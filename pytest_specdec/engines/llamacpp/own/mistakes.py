@@ -10,7 +10,6 @@ import psutil
 from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.drafting import k_flags, lookup_flags
 from pytest_specdec.engines.llamacpp.help_text import RENAMED, Help, Stage
-from pytest_specdec.engines.llamacpp.known import names_the_server
 from pytest_specdec.engines.llamacpp.models.header import (
     has_mtp_head,
     kind_of_file,
@@ -20,6 +19,7 @@ from pytest_specdec.engines.llamacpp.models.source import Model
 from pytest_specdec.errors import remedy
 from pytest_specdec.kinds import Kind, chain_of, kind_named
 from pytest_specdec.machine.device import Memory
+from pytest_specdec.machine.running_servers import users_servers
 from pytest_specdec.records import Finding
 
 
@@ -115,17 +115,15 @@ def _as_the_build_spells(stage: Stage, flags: Help) -> Iterator[str]:
 
 
 def memory_held(needed: Memory | None, free: Memory | None, model: str | None) -> Iterator[Finding]:
-    """Another llama-server that is running, if two of ours may not fit beside it."""
+    """A server of the user's, if two of ours may not fit beside it."""
     if needed and free and 2 * needed.device < free.device:
         return
-    ours = {process.pid for process in psutil.Process().children(recursive=True)}
-    for process in psutil.process_iter(["name"]):
+    for process in users_servers():
         with suppress(psutil.Error):
-            is_server = names_the_server(process.info["name"] or "")
-            if is_server and process.pid not in ours and (needed or model in process.cmdline()):
+            if needed or model in process.cmdline():
                 yield Finding(
                     "memory-held",
-                    f"Another llama-server (pid {process.pid}) is running and holds memory. It was "
+                    f"Another server (pid {process.pid}) is running and holds memory. It was "
                     "left alone. Stop it while you measure"
                     f"{remedy(', or use --running, which waits for that')}.",
                 )
