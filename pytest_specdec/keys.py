@@ -46,6 +46,16 @@ def servers() -> tuple[Known, ...]:
     return tuple(module.KNOWN for module in modules if hasattr(module, "KNOWN"))
 
 
+def model_named_in(command: Sequence[str]) -> str | None:
+    named = [
+        after
+        for flag, after in pairwise(hidden(command))
+        if any(fits(server.model_flags, flag) for server in servers())
+        and not after.startswith(("-", HIDDEN))
+    ]
+    return named[-1] if named else None
+
+
 def is_credential(variable: str) -> bool:
     return any(variable in known.credentials.values() for known in servers())
 

@@ -32,6 +32,9 @@ class Known:
     credentials: Mapping[str, str] = field(default_factory=dict)
     key_files: str = NO_WORD  # flags and variables that name a file of API keys
     model_flags: str = NO_WORD  # the words that its model's name follows
+    # What would have it write to the user's files. Each flag takes one value.
+    writing_flags: tuple[str, ...] = ()
+    writing_variables: tuple[str, ...] = ()
     of_a_child: str = NO_WORD  # variables that tie it to the router that started it
     # What gives a running server away, besides its name.
     proxies: str = NO_WORD  # programs that start it on demand

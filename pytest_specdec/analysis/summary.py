@@ -140,7 +140,7 @@ def _names(cells: list[CellResult]) -> dict[str, str]:
     own = {c.entry.target for c in cells if c.entry.as_typed or (c.config and c.config.as_typed)}
     among_models = len({cell.entry.target_label for cell in cells}) > 1
     return {
-        cell.id: cell.entry.plain_name(among_models)
+        cell.id: cell.entry.plain_name(among_models, may_draft=cell.entry.kind == "unknown")
         for cell in cells
         if cell.entry.target in own and cell.entry.campaign not in (VERSUS, "workload")
     }

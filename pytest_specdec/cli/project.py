@@ -11,6 +11,7 @@ from pytest_specdec.cli import common, sources
 from pytest_specdec.errors import SpecdecError
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_module
 from pytest_specdec.resources import BENCH_CASES, FIXTURES
+from pytest_specdec.shell import command_line
 from pytest_specdec.suite import parse_suite
 from pytest_specdec.suite.cells import with_baselines
 from pytest_specdec.suite.files import OWN_SUITE
@@ -58,7 +59,8 @@ def init(
             raise SpecdecError(
                 f"Can't write {destination}: {error.strerror}. Try another folder."
             ) from error
-    click.echo("Next: pytest bench_cases -m final")
+    going_there = "" if folder == Path() else f"{command_line(['cd', str(folder)])} && "
+    click.echo(f"Next: {going_there}pytest bench_cases -m final")
 
 
 def _with_its_model(target: dict[str, Any]) -> dict[str, Any]:

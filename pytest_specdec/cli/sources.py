@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from pytest_specdec.keys import HIDDEN, hidden, servers
-from pytest_specdec.known import RUNNER, fits
+from pytest_specdec.keys import hidden, model_named_in
+from pytest_specdec.known import RUNNER
 from pytest_specdec.machine.running_command import running_command
 from pytest_specdec.machine.running_servers import names_any_server
 from pytest_specdec.screen import Terminal
@@ -109,14 +109,8 @@ def target_from(given: dict[str, Any]) -> dict[str, Any] | None:
         )
     if "running" in target:
         target |= _as_it_runs(target.pop("running"))
-    words = hidden(target.get("command", []))
-    named = [
-        after
-        for flag, after in pairwise(words)
-        if any(fits(server.model_flags, flag) for server in servers())
-        and not after.startswith(("-", HIDDEN))
-    ]
-    name = target.get("model") or Path(named[-1] if named else "server").name.removesuffix(".gguf")
+    named = model_named_in(target.get("command", []))
+    name = target.get("model") or Path(named or "server").name.removesuffix(".gguf")
     return {"name": target_name(name), **target}
 
 

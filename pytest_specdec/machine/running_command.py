@@ -26,6 +26,7 @@ from pytest_specdec.machine.running_servers import (
 )
 from pytest_specdec.shell import command_line, find_program
 
+_START_UNKNOWN_BY_S = 2
 # From a setting that `docker inspect` shows, to the option of `docker run` that makes it.
 _CONTAINER_OPTIONS = {
     "Config": {"Env": "-e", "WorkingDir": "--workdir", "User": "--user"},
@@ -124,6 +125,15 @@ def _of_process(process: psutil.Process) -> RunningCommand:
             f"Process {process.pid} sees other files than we do, as in a container or a sandbox. "
             f"Run specdec in there. {_instead()}"
         )
+    if changed := _changed_model(process, folder):
+        raise SuiteError(
+            f"{changed} has changed since process {process.pid} started, so a copy would run "
+            f"another model. Restart your server. {_instead()}"
+        )
+    # Its program is also asked for its flags, from another folder.
+    for name in (name for name in environment if name.endswith("LD_LIBRARY_PATH")):
+        places = environment[name].split(os.pathsep)
+        environment[name] = os.pathsep.join(str(folder / own) if own else "" for own in places)
     dropped = "|".join([OUR_MARK, *(server.of_a_child for server in servers())])
     environment = {name: own for name, own in environment.items() if not fits(dropped, name)}
     typed = {name: own for name, own in environment.items() if matters(name) or is_credential(name)}
@@ -133,10 +143,21 @@ def _of_process(process: psutil.Process) -> RunningCommand:
             *with_its_program(process, environment.get("PATH")),
         ],
         environment={name: own for name, own in environment.items() if name not in typed},
-        folder=str(folder),
+        folder=str(folder) if folder.is_dir() else None,
         pid=process.pid,
         cautions=list(_cautions(process)),
     )
+
+
+def _changed_model(process: psutil.Process, folder: Path) -> str | None:
+    """A file or a link that was put in its place after the start."""
+    for word in words_of(process):
+        if any(fits(server.models, word) for server in servers()):
+            with suppress(OSError):
+                changed = max((folder / word).stat().st_ctime, (folder / word).lstat().st_ctime)
+                if changed > process.create_time() + _START_UNKNOWN_BY_S:
+                    return word
+    return None
 
 
 def with_its_program(process: psutil.Process, search: str | None) -> list[str]:
@@ -152,8 +173,10 @@ def with_its_program(process: psutil.Process, search: str | None) -> list[str]:
 
 
 def _cautions(process: psutil.Process) -> Iterator[str]:
-    if not _is_same_file(f"/proc/{process.pid}/exe", process.exe()):
-        yield "Its program has been replaced since it started, and the new one is measured."
+    maps = Path(f"/proc/{process.pid}/maps")  # most of a server's code is in its libraries
+    lost_a_library = maps.exists() and re.search(rb"\.so[.\d]* \(deleted\)", maps.read_bytes())
+    if lost_a_library or not _is_same_file(f"/proc/{process.pid}/exe", process.exe()):
+        yield "Its program or a library was replaced since it started. The new one is measured."
     if sys.platform == "linux" and (
         cpus := os.sched_getaffinity(process.pid)
     ) < os.sched_getaffinity(0):

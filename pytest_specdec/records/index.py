@@ -141,10 +141,11 @@ class Axes:
         """Without the workload."""
         return joined(self.target_label, self.drafter_label(with_k))
 
-    def plain_name(self, among_models: bool = False) -> str:
-        """What the user calls a cell of their own server."""
-        own = YOUR_SETTING if self.as_typed else self.drafter_label()
-        side = own if self.drafter else NO_SPECULATION
+    def plain_name(self, among_models: bool = False, may_draft: bool = False) -> str:
+        """What the user calls a cell of their own server. A whole command `may_draft` unseen."""
+        side = self.drafter_label() if self.drafter else NO_SPECULATION
+        if self.as_typed or (may_draft and not self.drafter):
+            side = YOUR_SETTING
         return f"{self.target_label}, {side}" if among_models else side
 
     @property

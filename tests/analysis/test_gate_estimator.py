@@ -181,3 +181,9 @@ def test_check_counts_a_request_that_gets_one_token(lab):
     cell = lab.run()[CELL]
     assert cell["n"] == 4
     assert cell["prefill_share"] > 0.28
+
+
+def test_two_short_replies_that_each_take_a_round_more_by_chance_are_no_regression():
+    old = [record_of(str(index), 0, [1, 0, 0, 0, 0, 0], 60.0) for index in range(2)]
+    new = [record_of(str(index), 0, [0] * 7, 70.0) for index in range(2)]
+    assert judged(list(zip(new, old, strict=True))).verdict == "inconclusive"

@@ -154,3 +154,36 @@ def test_a_config_file_that_the_command_overrides_does_no_harm(lab):
     Path("config.ini").write_text("[*]\nspec-draft-n-max = 8\n")
     lab.build(config_file="config.ini")
     assert lab.check("--", *DRAFTING, "--spec-draft-n-max", "2")[0] == 0
+
+
+def test_a_model_that_was_replaced_since_the_start_is_refused(lab, start, monkeypatch):
+    start(*DRAFTING)
+    assert asking.running_command("").pid
+    monkeypatch.setattr(asking, "_START_UNKNOWN_BY_S", -3600)
+    assert "target.gguf has changed since" in lab.check("--running")[1]
+
+
+def test_its_folder_may_be_gone_and_its_library_path_relative(lab, start):
+    (gone := lab.folder / "gone").mkdir()
+    words = [lab.folder / "build/llama-server", "-m", lab.folder / "target.gguf"]
+    start(*words, cwd=gone, env=os.environ | {"LD_LIBRARY_PATH": "lib"})
+    assert f"LD_LIBRARY_PATH={gone}/lib" in asking.running_command("").words
+    gone.rmdir()
+    assert asking.running_command("").folder is None
+
+
+@pytest.mark.real
+def test_whole_commands_of_llama_server_are_gated_and_leave_its_log_alone(tiny, real):
+    tiny.prompts(2)
+    Path("mine.log").write_text("precious")
+    line = shlex.join([*map(str, real), "--log-file", "mine.log", "--port"]) + " {port}"
+    words = ["--max-tokens", 8, "--budget", "8s", "--no-strict"]
+    status, output = tiny.check(*words, "--against", line, "--", line, command="gate")
+    assert status == 0, output
+    assert Path("mine.log").read_text() == "precious"
+    other = f"{real[0]} -m smol.gguf --port {{port}}"
+    assert "Give both the same model" in tiny.check("--baseline-command", other, "--", line)[1]
+    without_port = f"{real[0]} --api-key {KEY}"
+    output = tiny.check("--against", without_port, "--", *real, command="gate")[1]
+    assert "needs {port}" in output
+    assert KEY not in output

@@ -1,12 +1,14 @@
 """Presets and llama-swap files, as their own parsers read them."""
 
+from pathlib import Path
+
 import pytest
 
 from pytest_specdec.engines.llamacpp.help_text import Help
 from pytest_specdec.engines.llamacpp.own.preset import Preset
 from pytest_specdec.engines.llamacpp.own.swap import Swap
 from pytest_specdec.errors import SuiteError
-from tests.support.lab import SAMPLES
+from tests.support.lab import DRAFTING, SAMPLES
 from tests.support.standin import help_text
 
 FLAGS = Help(help_text({}))
@@ -83,3 +85,11 @@ def test_a_change_is_a_diff_in_the_files_own_form():
         "+--spec-type draft-mtp --spec-draft-n-max 4",
         "+--spec-draft-p-min 0.5",
     ]
+
+
+def test_a_llama_swap_model_with_a_draft_file_is_checked(lab):
+    lab.prompts(2)
+    Path("s.yaml").write_text(f"models:\n  a:\n    cmd: {' '.join(DRAFTING)} --port ${{PORT}}\n")
+    status, output = lab.check("--llama-swap", "s.yaml")
+    assert status == 0, output
+    assert lab.own()["draft_n"] > 0

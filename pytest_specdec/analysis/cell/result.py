@@ -261,7 +261,9 @@ def _failure(cell: Status, run: Run, baseline: Run, sample: Sample, pairs: int) 
     drafts = any(r.draft_n for r in baseline.records) or any(
         own.drafts for own in baseline.launches
     )
-    if drafts and (run is not baseline or cell.is_baseline) and cell.entry.campaign != VERSUS:
+    # Such a side is a whole command, which runs as it is typed.
+    may_draft = cell.entry.campaign == VERSUS or (cell.is_baseline and cell.entry.kind == "unknown")
+    if drafts and (run is not baseline or cell.is_baseline) and not may_draft:
         return BASELINE_DRAFTS
     lost = sum(count for cause, count in cell.excluded.items() if cause != "sentinel")
     lost -= len({own.prompt for own in run.failures if own.cause == "hang" and own.prompt})

@@ -15,6 +15,7 @@ from pytest_specdec.records import Record, StoredCell
 from pytest_specdec.records.pairs import Pair, on_one_clock, possible, usable
 
 _ENOUGH_STORED_LAUNCHES = 4  # to estimate the variance between them
+_ROUNDING_VARIANCE = 2 / 12  # of the difference between two whole numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +114,7 @@ class Changes:
 
     def after(self, launches: int) -> Look:
         rounds = self.rounds.until(launches)
-        acceptance = rounds.over_turns()
+        acceptance = _of_whole_rounds(rounds)
         look = Look(
             launches=launches,
             requests=int((self.launch < launches).sum()),
@@ -146,6 +147,15 @@ class Changes:
 def _launch_numbers(pairs: Sequence[Pair]) -> dict[str, int]:
     names = dict.fromkeys(record.launch for record, _ in pairs)
     return {name: number for number, name in enumerate(names)}
+
+
+def _of_whole_rounds(rounds: PairedTimes) -> LogRatio:
+    """Counts that differ are each rounded, so a few that differ alike by chance prove nothing."""
+    ratio = rounds.over_turns()
+    if differing := int((~np.isclose(rounds.before, rounds.after)).sum()):
+        least = differing * _ROUNDING_VARIANCE / float(rounds.before.sum()) ** 2
+        return replace(ratio, noise=Noise(max(ratio.noise.variance, least), ratio.noise.df))
+    return ratio
 
 
 def _first_of_each(pairs: Sequence[Pair]) -> list[Pair]:

@@ -2,6 +2,7 @@
 
 from pytest_specdec.known import Known, any_of
 
+UPDATED = ("-lcd", "--lookup-cache-dynamic")  # their file is read as well as written
 KNOWN = Known(
     program=r"llama|[\w.-]*llama[-_]server[\w-]*",  # forks and packages add to the name
     image=r"llama(\.cpp|-server)(:[\w.-]+)?",
@@ -66,6 +67,11 @@ KNOWN = Known(
     },
     key_files="--api-key-file|LLAMA_ARG_API_KEY_FILE",
     model_flags="-m|--model|-hf|--hf-repo",
+    writing_flags=(
+        *("--log-file", "--log-prompts-dir", "--slot-save-path", *UPDATED),
+        *("--logdir", "--sql-save-file"),  # of older builds and of ik_llama.cpp
+    ),
+    writing_variables=("LLAMA_ARG_LOG_FILE", "LLAMA_LOG_FILE"),
     of_a_child="LLAMA_SERVER_(ROUTER_PORT|CHILD_MODE)",
     proxies=r"llama-swap[\w-]*",
     models=any_of(r"""

@@ -87,6 +87,8 @@ def numbered_builds(good: str, bad: str) -> list[str]:
 
 def _build_at(name: str, place: Path) -> Build:
     binary = _program_in(place, "llama-server") if place.is_dir() else program_at(place)
+    if binary is None and " -" in name:  # its flags may hold a key
+        raise BuildError("A build is a program or its folder. A whole command needs {port} in it.")
     if binary is None:
         raise BuildError(
             f"No llama-server at {place}. Give the program or its folder, conda:9222 or "

@@ -9,17 +9,15 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from pytest_specdec.engines.llamacpp.known import KNOWN, UPDATED
 from pytest_specdec.engines.shared.commands import Outputs
 from pytest_specdec.engines.shared.container import Container, is_container
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.known import flag_in
 
-# The last two flags are those of older builds and of ik_llama.cpp.
 OUTPUTS = Outputs(
-    flags=("--log-file", "--log-prompts-dir", "--slot-save-path", "--logdir", "--sql-save-file"),
-    variables=("LLAMA_ARG_LOG_FILE", "LLAMA_LOG_FILE"),
+    tuple(flag for flag in KNOWN.writing_flags if flag not in UPDATED), KNOWN.writing_variables
 )
-_UPDATED = ("-lcd", "--lookup-cache-dynamic")  # read as well as written
 # The server reads the files that these name before any flag, and before its log's variable.
 _READ_FIRST = ("LLAMA_ARG_API_KEY_FILE", "LLAMA_ARG_CHAT_TEMPLATE_FILE")
 
@@ -27,7 +25,7 @@ _READ_FIRST = ("LLAMA_ARG_API_KEY_FILE", "LLAMA_ARG_CHAT_TEMPLATE_FILE")
 def writer_in(words: Iterable[str]) -> str | None:
     """The first flag or variable among them that writes."""
     names = (name for word in words for name in (flag_in(word), word.partition("=")[0]))
-    writers = {*OUTPUTS.flags, *OUTPUTS.variables, *_UPDATED}
+    writers = {*KNOWN.writing_flags, *KNOWN.writing_variables}
     return next((name for name in names if name in writers), None)
 
 
@@ -52,14 +50,14 @@ class OutOfReachError(SuiteError):
 
 def without_writers(command: Sequence[str]) -> list[str]:
     """For a server that is only asked a question."""
-    return Outputs((*OUTPUTS.flags, *_UPDATED), OUTPUTS.variables).out_of_command(command)
+    return Outputs.of(KNOWN).out_of_command(command)
 
 
 def on_copies(command: Sequence[str], folder: Path, scratch: Path) -> list[str]:
     """Without its outputs, and with a copy in `scratch` of each file that it would update."""
     words, mounts = OUTPUTS.out_of_command(command), list[str]()
     container = Container(words, folder) if is_container(words) else None
-    for at in (at for at in range(1, len(words)) if flag_in(words[at - 1]) in _UPDATED):
+    for at in (at for at in range(1, len(words)) if flag_in(words[at - 1]) in UPDATED):
         name, copy = words[at], scratch / f"lookup-{at}"
         original = container.on_host(name) if container else folder / name
         if container and not original:

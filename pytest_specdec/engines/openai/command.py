@@ -34,7 +34,8 @@ class Command:
         typed = cls(words=words, variables=variables, dialect=dialect_of(words))
         if not (typed.dialect or typed.has_port):
             raise SuiteError(
-                f"We don't know how {hidden(words)[0]} is told its port. Write {PORT} in its place."
+                f"We don't know how {hidden(words)[0]} is told its port. Write {PORT} in its "
+                "place, in a command that you type out."
             )
         file = typed.dialect and next(iter(typed.given(typed.dialect.config).values()), None)
         return replace(typed, settings=settings_in(folder / file)) if file else typed

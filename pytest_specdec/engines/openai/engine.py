@@ -10,6 +10,7 @@ from pytest_specdec.abilities import Unprepared
 from pytest_specdec.engine import Description, Identity, Launcher, Place, Placement, Remarks
 from pytest_specdec.engines.openai.client import Client, Launched
 from pytest_specdec.engines.openai.command import Command
+from pytest_specdec.engines.shared.commands import Outputs
 from pytest_specdec.engines.shared.container import is_container
 from pytest_specdec.engines.shared.python_server import (
     Invocation,
@@ -19,7 +20,7 @@ from pytest_specdec.engines.shared.python_server import (
 )
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.errors import RequestError, ServerError, SuiteError, remedy
-from pytest_specdec.keys import API_KEY, hidden, shown_urls
+from pytest_specdec.keys import API_KEY, hidden, model_named_in, servers, shown_urls
 from pytest_specdec.kinds import UNKNOWN
 from pytest_specdec.machine.process import PORT
 from pytest_specdec.shell import short_path, split_words
@@ -59,6 +60,12 @@ class Compatible(Unprepared):
             command = self._typed(
                 replace(source, command=source.baseline_command), [*cell.args, *args]
             )
+            ours, theirs = model_named_in(command.words), model_named_in(typed.words)
+            if ours and theirs and Path(ours).name != Path(theirs).name:
+                raise SuiteError(
+                    f"The baseline's command runs {ours}, and yours {theirs}. Give both the same "
+                    "model, or compare two models with `specdec versus -- COMMAND -- COMMAND`."
+                )
         elif is_plain and typed.dialect:
             command = typed.without(typed.dialect.speculation)
         how = Invocation(
@@ -71,7 +78,13 @@ class Compatible(Unprepared):
         def start(keep_log: Callable[[str], None]) -> Launched:
             with tempfile.TemporaryDirectory(prefix="specdec-") as scratch:
                 words = command.runnable(Path(scratch, "settings.yaml"))
-                server = PythonServer(replace(how, words=words), API_KEY, keep_log)
+                outputs = Outputs.of(*servers())  # it may be one of those, under any name
+                harmless = replace(
+                    how,
+                    words=outputs.out_of_command(words),
+                    environment=outputs.out_of_environment(how.environment),
+                )
+                server = PythonServer(harmless, API_KEY, keep_log)
                 return Launched(
                     server, self._place.say, self._timeout, source.model, command.dialect
                 )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.known import flag_in
+from pytest_specdec.known import Known, flag_in
 
 MAX_FILE_BYTES = 2**20
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -50,6 +50,13 @@ class Outputs:
 
     flags: tuple[str, ...]  # each takes one value
     variables: tuple[str, ...]
+
+    @classmethod
+    def of(cls, *servers: Known) -> "Outputs":
+        return cls(
+            tuple(flag for server in servers for flag in server.writing_flags),
+            tuple(name for server in servers for name in server.writing_variables),
+        )
 
     def out_of_command(self, command: Sequence[str]) -> list[str]:
         """Each time that it comes, since a log is emptied as soon as its flag is read."""

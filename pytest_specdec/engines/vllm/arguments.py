@@ -52,6 +52,13 @@ KNOWN = Known(
     variables=r"VLLM_\w+",
     text_variables=any_of("VLLM_(ATTENTION_BACKEND|TARGET_DEVICE|LOGGING_LEVEL|CACHE_ROOT)"),
     credentials={"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"},
+    # A logging configuration names the files that its handlers write.
+    writing_flags=("--log-config-file", "--profiler-config"),
+    writing_variables=(
+        "VLLM_LOGGING_CONFIG_PATH",
+        "VLLM_TORCH_PROFILER_DIR",
+        "VLLM_DEBUG_DUMP_PATH",
+    ),
     model_flags="serve|--model",
     containers=".*vllm.*",
 )

@@ -17,18 +17,14 @@ from pytest_specdec.engines.shared.python_server import (
     line_of,
     settings_in,
 )
-from pytest_specdec.engines.vllm.arguments import Arguments, program_length
+from pytest_specdec.engines.vllm.arguments import KNOWN, Arguments, program_length
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.keys import hidden
 from pytest_specdec.machine.process import PORT
 from pytest_specdec.shell import find_program
 
 API_KEY = "VLLM_API_KEY"
-# A logging configuration names the files that its handlers write.
-OUTPUTS = Outputs(
-    flags=("--log-config-file", "--profiler-config"),
-    variables=("VLLM_LOGGING_CONFIG_PATH", "VLLM_TORCH_PROFILER_DIR", "VLLM_DEBUG_DUMP_PATH"),
-)
+OUTPUTS = Outputs.of(KNOWN)
 _PROGRAM = re.compile(r"vllm|python[\d.]*")  # what comes before it, such as numactl, is a wrapper
 _LONGEST_VALUE = 100_000  # characters
 _UNREACHABLE = ("--uds", "--ssl-keyfile", "--ssl-certfile", "--grpc", "--headless")

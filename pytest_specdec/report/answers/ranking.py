@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from pytest_specdec.analysis.outcomes import Outcome, worst_of
 from pytest_specdec.analysis.summary import Summary
-from pytest_specdec.report.answer import Answer
+from pytest_specdec.keys import HIDDEN
+from pytest_specdec.report.answer import Answer, Step
 from pytest_specdec.report.answers.check import check_answer, models_answer
 from pytest_specdec.report.answers.gate import gate_answer
 from pytest_specdec.report.answers.health import health_answer
@@ -19,6 +20,7 @@ from pytest_specdec.report.tables.study import main_campaign
 def answers(summary: Summary) -> list[Answer]:
     """The worst first. That one also has what holds for the whole run."""
     found = [answer for _, answer in sorted(_answers(summary), key=lambda own: own[0].rank)]
+    found = [replace(answer, step=_told_to_fill_in(answer.step)) for answer in found]
     for first in found[:1]:
         found[0] = replace(first, cautions=[*first.cautions, *warnings_for(summary.cells)])
     return found
@@ -50,3 +52,9 @@ def _answers(summary: Summary) -> Iterator[tuple[Outcome, Answer]]:
     is_alone = not (gated or cells or probed or summary.decisions)
     if worked and (is_alone or worst_of(worked).is_failure):
         yield worst_of(worked), workload_answer(worked)
+
+
+def _told_to_fill_in(step: Step | None) -> Step | None:
+    if step and HIDDEN in (step.command or ""):
+        return replace(step, text=f"{step.text} Put your own words back for {HIDDEN}.")
+    return step

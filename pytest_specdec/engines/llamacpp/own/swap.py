@@ -191,6 +191,8 @@ class Swap:
                 lines[at] = [written_out]
             for flag in there:
                 value = left.pop(flag, None)
+                if not pattern(flag).search(lines[at][0]):  # it went under another of its names
+                    continue
                 start, name, _, rest = pattern(flag).split(lines[at][0], 1)
                 new = "" if value is None else f"{command_line([name, value])} "
                 lines[at] = [(start + new + pattern(flag).sub("", rest)).rstrip()]
