@@ -118,7 +118,9 @@ def decide(cells: list[CellResult], load: LoadRun) -> Decision:
     rival = baseline if own is None or must_go else own
     found = []
     for cell in (cell for cell in cells if cell is not rival and cell.is_sound):
-        if rival.status == "ok" and (gain := _gain(cell, rival, load)):
+        # One that drafted nothing is the baseline under another name, with its output untested.
+        is_idle = not cell.is_baseline and cell.draft_n == 0 and "drafts" not in cell.lacks
+        if rival.status == "ok" and not is_idle and (gain := _gain(cell, rival, load)):
             found.append((*gain, cell))
     present = own or baseline
     ratio, interval, best = max(

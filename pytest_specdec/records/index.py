@@ -143,7 +143,7 @@ class Axes:
 
     def plain_name(self, among_models: bool = False, may_draft: bool = False) -> str:
         """What the user calls a cell of their own server. A whole command `may_draft` unseen."""
-        side = self.drafter_label() if self.drafter else NO_SPECULATION
+        side = self.drafter_label(with_k=self.k != "server") if self.drafter else NO_SPECULATION
         if self.as_typed or (may_draft and not self.drafter):
             side = YOUR_SETTING
         return f"{self.target_label}, {side}" if among_models else side

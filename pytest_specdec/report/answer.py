@@ -14,6 +14,7 @@ from pytest_specdec.report.tables.table import Column, Table, estimate
 
 MOST_BARS = 24
 _LONGEST_CAUSE = 140  # characters, in a headline
+DIFFERS = "Differs"  # the term of a fact that tells two commands apart
 Fact = tuple[str, str]  # a term, and a sentence
 
 

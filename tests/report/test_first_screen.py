@@ -10,13 +10,15 @@ import pytest
 from pytest_specdec.analysis.basis.evidence import Evidence
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.summary import GateResult
+from pytest_specdec.jobs.publish import read_summary
 from pytest_specdec.records import Asked
 from pytest_specdec.report.answer import Answer, Bar, Chart
 from pytest_specdec.report.answers.gate import gate_answer, gate_sentence
+from pytest_specdec.report.answers.ranking import answers
 from pytest_specdec.report.page import Page
 from pytest_specdec.report.render.html import as_html
 from tests.support import clocked
-from tests.support.lab import DRAFTING, PLAIN, flat, serving
+from tests.support.lab import DRAFTING, PLAIN, ROOT, flat, serving
 from tests.support.standin import WRONG
 
 SEEN = [Evidence(count=9, of="requests", fault="a loss of {}", smallest=0.05)]
@@ -128,7 +130,7 @@ def test_the_next_step_agrees_with_the_finding(lab):
     finding, step = text.split("Next: ")
     assert "--spec-type draft-simple" in finding
     assert step.startswith("Do as the first finding says")
-    assert "-md draft.gguf" in step
+    assert "llama-server" not in step
 
 
 def test_tune_says_how_many_settings_it_tried(lab):
@@ -187,3 +189,23 @@ def test_the_depth_chart_marks_its_crossing_and_what_is_extrapolated(lab, regist
     page = (lab.out / "report.html").read_text()
     assert re.search(r"stops? saving time at about [\d,]+ tokens", page)
     assert re.search(r"\d\d,000 tokens, extrapolated", page)
+
+
+def test_results_of_an_earlier_release_show_their_speeds():
+    (answer,) = answers(read_summary(ROOT / "tests/data/20288e5/real-check"))
+    assert answer.figures.rows[0] == ["decoding", "72.9 tok/s", "82.1 tok/s"]
+
+
+def test_tune_does_not_recommend_a_drafter_that_drafts_nothing(lab):
+    idle = {"no_drafts": True, "token_ms": 15.0}
+    lab.build(round_ms=200, with_word=dict.fromkeys(("ngram-mod", "ngram-simple"), idle))
+    lab.check("--budget", "20s", "-k", "ngram", "--", *DRAFTING, command="tune")
+    assert "--spec-type" not in lab.read("tune.json")["command"]
+
+
+def test_versus_of_two_builds_says_what_differs_and_has_no_warning_against_it(lab):
+    lab.build("old", round_ms=60.0)
+    lab.check("--", "old/llama-server", *DRAFTING[1:], "--", *DRAFTING, "-c", 999, command="versus")
+    text = (lab.out / "share.md").read_text()
+    assert all(word in text for word in ("First: ", "Second: ", "Only the second has -c 999"))
+    assert "don't compare" not in text

@@ -144,7 +144,7 @@ def _not_comparable(new: CellResult, why_not_old: str | None, old_failed: bool) 
         cell = replace(cell, cause="broken") if new.broke_down and not old_failed else cell
         return _Case(replace(cell, notes=[f"Not compared: {why_not_old}.{now}"]))
     if new.status != "ok":
-        note = f"On the new build alone, it is {new.status}: {new.reason}"
+        note = f"On the new build alone, {new.reason}"
         return _Case(replace(cell, verdict="regressed", cause="broken", notes=[note]))
     return None
 

@@ -154,7 +154,9 @@ def wrong_text(plays: Transcript, other: Endpoint, seconds: float) -> list[Suspe
         return []
     worst = verdict.cases[0].divergence
     at = next(at for at, audit in audits.items() if worst in audit.divergences)
-    text = f"the reply differs from {plays.other_name}'s: {verdict.reason}"
+    has_margin = verdict.culprit and verdict.culprit.divergence.margin is not None
+    how = " by more than rounding explains" if has_margin else f": {verdict.reason}"
+    text = f"the reply differs from {plays.other_name}'s{how}"
     return [Suspect("history", at, text, is_certain=True)]
 
 

@@ -34,12 +34,12 @@ from pytest_specdec.report.answers.cells import (
     time_words,
 )
 from pytest_specdec.report.answers.commands import (
-    RECORDING,
     again,
     command_to_paste,
     diff_of_file,
     for_longer,
     on_the_same_server,
+    recording,
 )
 from pytest_specdec.report.answers.costs import (
     crossing_depth,
@@ -87,7 +87,7 @@ def models_answer(pairs: list[tuple[CellResult, CellResult]], asked: Asked) -> A
     """For a file of several models. Each pair is a baseline and the user's setting."""
 
     def row(baseline: CellResult, cell: CellResult) -> list[str]:
-        speeds = cell.session or cell
+        speeds = cell.session if cell.session and cell.session.tok_per_s else cell
         figures = speeds.baseline_tok_per_s or baseline.tok_per_s, speeds.tok_per_s
         time = (
             less_or_more(own.time_saved, own.time_saved_ci)
@@ -105,7 +105,8 @@ def models_answer(pairs: list[tuple[CellResult, CellResult]], asked: Asked) -> A
     cells = [cell for pair in pairs for cell in pair]
     own = [cell for _, cell in pairs if cell.status == "ok"]
     paying = sum(cell.pays == "pass" for cell in own)
-    worst = min(pairs, key=lambda pair: (worst_of(pair).rank, pair[1].advised.time_saved or 0))
+    pairs = sorted(pairs, key=lambda pair: (worst_of(pair).rank, pair[1].advised.time_saved or 0))
+    worst = pairs[0]
     model = worst[1].entry.target
     step = check_answer(*worst, replace(asked, options=[*asked.options, ["--model", model]])).step
     return Answer(
@@ -162,7 +163,7 @@ def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) 
             headline=str(failure_headline([baseline, cell])),
             safety=NOT_COMPARED,
             cautions=cause_of(cell),
-            step=_mending(asked, cell)
+            step=_mending(asked)
             if cell.faults and not cell.broke_down
             else _turned_off("Turn it off until the cause is mended.", baseline),
         )
@@ -220,10 +221,11 @@ def _turned_off(text: str, baseline: CellResult) -> Step:
     return Step(f"{text} This is your command without it.", command, diff_of_file(baseline))
 
 
-def _mending(asked: Asked, cell: CellResult) -> Step:
+def _mending(asked: Asked) -> Step:
+    """A typed command has to be edited first, so none is given."""
     # A server that is mended has been restarted, under another process id.
     options = [own[:1] if own[0] == "--running" else own for own in asked.options]
-    recheck = on_the_same_server("check", replace(asked, options=options), command_to_paste(cell))
+    recheck = None if asked.commands else again(replace(asked, options=options))
     return Step("Do as the first finding says, and check again.", recheck)
 
 
@@ -234,14 +236,14 @@ def _next_step(baseline: CellResult, cell: CellResult, asked: Asked) -> Step:
     if cell.lossless == "lossy":
         return _turned_off("Turn speculation off, or try another build.", baseline)
     if cell.faults or baseline.faults:
-        return _mending(asked, cell)
+        return _mending(asked)
     cases = cell.losslessness.cases if cell.losslessness else []
     if parting := next((case for case in cases if case.divergence.kind == "parted"), None):
         return Step(f"Judge a difference yourself, such as that in {case_sentence(parting)}.")
     if any(finding.kind == "cache-lost" for finding in cell.findings) and cell.pays != "pass":
         return Step("Try another build or drafter: this one costs you the prompt cache.", tune)
     if not own.n:
-        return Step("Record some requests of your own, and check with those.", RECORDING)
+        return Step("Record some requests of your own, and check with those.", recording(cell))
     if looks_mismatched(cell):
         return Step("Use a drafter that was made for this model: almost nothing is accepted.", tune)
     if point := losing_users(cell):
@@ -260,7 +262,9 @@ def _next_step(baseline: CellResult, cell: CellResult, asked: Asked) -> Step:
         return Step(f"Settle the output before you rely on it: {cell.losslessness.reason}.")
     if not tune:
         return Step("Keep your setting.")
-    return Step(next(iter(cell.entry.suggestions), "Keep it, or look for a faster setting."), tune)
+    for suggestion in cell.entry.suggestions[:1]:
+        return Step(f"{suggestion} This tries that, and other settings.", tune)
+    return Step("Keep it, or look for a faster setting.", tune)
 
 
 def _to_be_sure(cell: CellResult, asked: Asked) -> Step:
@@ -273,9 +277,9 @@ def _to_be_sure(cell: CellResult, asked: Asked) -> Step:
             and not (cell.session.by_recording or is_ours)
             and not cell.advised.time_saved_ci
         ):
-            return Step("Record a session, whose own counts need less time.", RECORDING)
+            return Step("Record a session, whose own counts need less time.", recording(cell))
         return Step("To be sure, measure for longer.", for_longer(asked))
-    return Step("Every request ran. To be sure, record more of your own.", RECORDING)
+    return Step("Every request ran. To be sure, record more of your own.", recording(cell))
 
 
 def _better_k(cell: CellResult) -> str | None:

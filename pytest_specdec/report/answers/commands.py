@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.records import Asked
-from pytest_specdec.shell import command_line
+from pytest_specdec.shell import command_line, split_words
 
 _SOURCES = ("--running", "--preset", "--llama-swap", "--url")
 _OF_THE_SERVER = (
@@ -16,7 +17,7 @@ _OF_THE_SERVER = (
     "--server",
 )
 _OF_THE_TRAFFIC = ("--prompts", "--max-tokens")
-RECORDING = "specdec record --upstream http://127.0.0.1:8080"
+_USUAL_PORT = "8080"
 _USUAL_BUDGET_S = 180
 _LONGER = 3  # times the budget
 
@@ -80,3 +81,9 @@ def diff_of_file(cell: CellResult) -> str | None:
     """The change that gives this cell, where the user keeps their command in a file."""
     diff = cell.config.diff if cell.config else None
     return diff if diff and diff.startswith("---") else None
+
+
+def recording(cell: CellResult) -> str:
+    words = split_words(command_to_paste(cell) or "")
+    port = dict(pairwise(words)).get("--port", "")
+    return f"specdec record --upstream http://127.0.0.1:{port if port.isdigit() else _USUAL_PORT}"

@@ -41,6 +41,7 @@ CAUSES = {
     "output": "the output changed by more than rounding explains",
     "broken": "it no longer runs as it did",
 }
+_NOT_OF_SPEED = ("broken", "output", "counts")
 _SPECULATION_DEFAULTS = ("k", "p-min", "least draft", "n-gram lookup", "n-gram draft")
 
 
@@ -48,7 +49,11 @@ def gate_answer(gate: GateResult, asked: Asked) -> Answer:
     worst_first = gate.worst_first
     bars = [*map(_bar, worst_first[:MOST_BARS])]
     charts = [Chart(title="Change in speed", bars=bars, of_time=False, tolerance=gate.tolerance)]
-    held = (cell for cell in worst_first if cell.verdict not in PASSES and not cell.findings)
+    held = (
+        cell
+        for cell in worst_first
+        if cell.verdict not in PASSES and not cell.findings and cell.output != "lossy"
+    )
     return Answer(
         job="Gate",
         headline=gate_headline(gate) + _same_build(gate),
@@ -82,6 +87,8 @@ def _telling_figure(cell: GateCell) -> tuple[str, float | None, Interval | None]
 
 def _bar(cell: GateCell) -> Bar:
     name, change, interval = _telling_figure(cell)
+    if cell.cause in _NOT_OF_SPEED:
+        change, interval = None, None
     word = f"{cell.verdict} ({cell.cause})" if cell.cause else cell.verdict
     fails, passes = cell.verdict == "regressed", cell.verdict == "unchanged"
     label = cell.label if change is None else f"{cell.label}: {name}"
@@ -111,12 +118,12 @@ def _what_is_worse(cell: GateCell) -> str:
     if cell.drafting_stopped:
         return "drafting stopped."
     faults = [own for own in cell.findings if own.fails]
-    if cell.cause in ("broken", "output", "counts") and faults:
+    if cell.cause in _NOT_OF_SPEED and faults:
         return f"{CAUSES[cell.cause]}. {fault_headline(faults[0])}"
     if cell.cause == "broken" and cell.notes:
         return f"{CAUSES[cell.cause]}. {brief(cell.notes[0])}"
     name, change, interval = _telling_figure(cell)
-    if change is None or cell.cause in ("broken", "output", "counts"):
+    if change is None or cell.cause in _NOT_OF_SPEED:
         return f"{CAUSES[str(cell.cause)]}."
     return f"{name} changed by {estimate(change, interval, '+.1%')}: {CAUSES[str(cell.cause)]}."
 
@@ -180,8 +187,9 @@ def _next_step(worst_first: list[GateCell], asked: Asked) -> Step:
     if worst.verdict == "regressed" and (bisect := bisecting(asked, worst.id)):
         return Step("Keep the old build, and find the first bad one for a bug report.", bisect)
     if worst.verdict == "regressed":
-        text = "Keep the old build, and paste share.md into a bug report. This tests it again."
-        return Step(text, again(asked, "-k", worst.id, verb="gate"))
+        text = "Keep the old build, and paste share.md into a bug report."
+        command = again(asked, "-k", worst.id, verb="gate")
+        return Step(f"{text} This tests it again." if command else text, command)
     if worst.lossy_on_both:
         return Step("Turn that speculation off, and run the gate again.")
     if worst.verdict in PASSES:

@@ -32,8 +32,22 @@ def log_answer(tally: Tally, saving: "Saving | None") -> Answer:
         charts=_by_depth(saving) if saving else [],
         facts=facts,
         findings={finding: finding.message for finding in findings},
-        step=_FOR_A_SPEEDUP if whole.drafted and not (saving or faults) else None,
+        step=_next_step(whole, saving, bool(faults)),
     )
+
+
+def _next_step(whole: Totals, saving: "Saving | None", has_faults: bool) -> Step:
+    if has_faults:
+        return Step(
+            "With the server running, hunt for the cause.", "specdec check --running --health"
+        )
+    if not whole.drafted or (saving and saving.time_saved <= 0):
+        return Step(
+            "With the server running, look for a setting that pays.", "specdec tune --running"
+        )
+    if saving:
+        return Step("With the server running, check its output.", "specdec check --running")
+    return _FOR_A_SPEEDUP
 
 
 def totals_words(totals: Totals) -> str:

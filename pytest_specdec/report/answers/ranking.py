@@ -47,7 +47,9 @@ def _answers(summary: Summary) -> Iterator[tuple[Outcome, Answer]]:
     elif cells:
         yield worst_of(cells), study_answer(summary, cells)
     if probed := summary.of("health", ok=False):
-        yield worst_of(probed), health_answer(probed, asked(probed[-1]))
+        health = health_answer(probed, asked(probed[-1]))
+        is_news = worst_of(probed).is_failure or not cells  # or the check's step is the one
+        yield worst_of(probed), health if is_news else replace(health, step=None)
     worked = summary.of("workload", ok=False)
     is_alone = not (gated or cells or probed or summary.decisions)
     if worked and (is_alone or worst_of(worked).is_failure):

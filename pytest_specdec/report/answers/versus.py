@@ -3,14 +3,24 @@
 from pytest_specdec.analysis.change.two_commands import TwoCommands
 from pytest_specdec.analysis.speed.figures import against
 from pytest_specdec.records import Asked
-from pytest_specdec.report.answer import Answer, Bar, Chart, Fact, Safety, Step, brief, sentences
+from pytest_specdec.report.answer import (
+    DIFFERS,
+    Answer,
+    Bar,
+    Chart,
+    Fact,
+    Safety,
+    Step,
+    brief,
+    sentences,
+)
 from pytest_specdec.report.answers.cells import (
     cause_of,
     failure_headline,
     finding_sentences,
     time_words,
 )
-from pytest_specdec.report.answers.commands import RECORDING, again, command_to_paste, for_longer
+from pytest_specdec.report.answers.commands import again, command_to_paste, for_longer, recording
 from pytest_specdec.report.answers.costs import (
     SPEED_WORDS,
     main_figures,
@@ -90,7 +100,7 @@ def _differences(both: TwoCommands) -> list[Fact]:
     for side, name in enumerate(("first", "second")):
         if words := alone(side):
             found.append(f"Only the {name} has {words}.")
-    return [("Differs", text) for text in found or ["Nothing that shows in the two commands."]]
+    return [(DIFFERS, text) for text in found or ["Nothing that shows in the two commands."]]
 
 
 def _next_step(both: TwoCommands, asked: Asked) -> Step:
@@ -107,4 +117,4 @@ def _next_step(both: TwoCommands, asked: Asked) -> Step:
         return Step(text, command_to_paste(second))
     if second.config and second.n < second.config.prompt_count:
         return Step("To tell them apart, measure for longer.", for_longer(asked))
-    return Step("Every request ran. To tell them apart, record more of your own.", RECORDING)
+    return Step("Every request ran. To tell them apart, record more of your own.", recording(first))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.errors import remedy
 
 
@@ -13,7 +14,7 @@ def warnings_for(cells: list[CellResult]) -> list[str]:
         found.append(f"The device was busy with other work{busy}.")
     if throttled := _during([cell for cell in ran if cell.telemetry.throttled]):
         found.append(f"The GPU was throttling{throttled}, so check its cooling and power.")
-    configs = [cell.config for cell in ran if cell.config]
+    configs = [cell.config for cell in ran if cell.config and cell.entry.campaign != VERSUS]
     if len({(config.build_id, repr(config.hardware)) for config in configs}) > 1:
         found.append(
             "These cells ran on different builds or hardware. Each speedup is against its own "

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.summary import Summary
-from pytest_specdec.report.answer import Answer
+from pytest_specdec.report.answer import DIFFERS, Answer
 from pytest_specdec.report.tables.table import (
     as_markdown,
     markdown_prose,
@@ -26,6 +26,7 @@ _FOLDERS_IN_TEXT = re.compile(
 )
 _JSON_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")
+_NO_PATH = re.compile(r"[\d./,]*\d|</[\w|]+>")  # a split such as 3/1/1, or a closing tag
 _FILE_ENDING = re.compile(r"\.[A-Za-z]\w{0,11}$")
 _WINDOWS_PATH = re.compile(r"(?:[A-Za-z]:|\.{0,2})\\[\w\\]")
 
@@ -52,7 +53,8 @@ def as_share(summary: Summary, answer: Answer) -> str:
     room = MOST_LINES - len(
         "\n\n".join([*map(str.strip, blocks), "\n".join(items), foot]).split("\n")
     )
-    remarks = [*(f"Finding: {text}" for text in answer.findings.values()), *answer.cautions]
+    remarks = [f"Finding: {text}" for text in answer.findings.values()]
+    remarks += [text for label, text in answer.facts if label == DIFFERS] + answer.cautions
     if len(remarks) > room:
         remarks[max(0, room - 1) :] = [
             f"The full report has {len(remarks) - room + 1} more remarks."
@@ -82,8 +84,11 @@ def _set_up(cells: list[CellResult], summary: Summary) -> Iterator[str]:
     facts: dict[str, list[str]] = defaultdict(list)
     if (gate := summary.gate) and gate.old:
         facts["Build"].append(f"old, {gate.builds.get('old') or _without_folders(gate.old.build)}")
+    deepest = max((cell.session.depth for cell in cells if cell.session), default=0)
     for cell in cells:
-        config, launch = cell.config, cell.launch
+        # A server that didn't start has told nothing of itself, but its baseline may have.
+        baseline = next((c for c in summary.cells if c.id == cell.entry.baseline_id), cell)
+        config, launch = cell.config, cell.launch if cell.launch.build else baseline.launch
         assert config
         machine = config.hardware
         build = launch.build or _without_folders(config.build)
@@ -95,8 +100,9 @@ def _set_up(cells: list[CellResult], summary: Summary) -> Iterator[str]:
         facts["Device"].append(
             f"{', '.join(machine.gpus) or machine.cpu} ({machine.system}){threads}"
         )
-        sizes = [f"{cell.entry.ctx:,} tokens"] if cell.entry.ctx else []
-        sizes += [f"prompts of up to {cell.session.depth:,}"] if cell.session else []
+        ctx = cell.entry.ctx or baseline.entry.ctx
+        sizes = [f"{ctx:,} tokens"] if ctx else []
+        sizes += [f"prompts of up to {deepest:,}"] if deepest else []
         facts["Context"].append(", with ".join(sizes) or "not known")
     return (f"{label}: {'; '.join(dict.fromkeys(values))}." for label, values in facts.items())
 
@@ -112,7 +118,9 @@ def _commands(cells: list[CellResult], summary: Summary) -> list[tuple[str, str]
         return printable(command_line(words)).replace("\n", " ")
 
     found = [("Command", own) for own in dict.fromkeys(line(words_of(c)) for c in cells) if own]
-    if len(found) == 1 and not summary.versus:
+    if len(found) == 2 and summary.versus:
+        found = [("First", found[0][1]), ("Second", found[1][1])]
+    elif len(found) == 1 and not summary.versus:
         own, baselines = (
             words_of(cells[-1]),
             (c for c in summary.cells if c.id == cells[-1].entry.baseline_id),
@@ -148,11 +156,13 @@ def _public_word(before: str, word: str) -> str:
         return _JSON_STRING.sub(lambda found: f'"{_public_word(before, found[1])}"', word)
     if re.search(r" --?\w", word):  # a script
         return " ".join(_public_word(*pair) for pair in pairwise(["", *word.split()]))
-    names_a_place = re.search("path|dir|file|cache|lora|proj", before) and "hf" not in before
-    is_program = not before
-    is_path = is_program or names_a_place or _FILE_ENDING.search(word)
-    if _HUB_NAME.fullmatch(word) and not is_path:  # owner/model looks like a relative path
+    if _NO_PATH.fullmatch(word):
         return word
+    if "," in word and all("/" in part for part in word.split(",")):
+        return ",".join(_public_word(before, part) for part in word.split(","))
+    may_name_a_model = re.search("hf|model$|serve$|tokenizer$|config$|-sc", before)
+    if may_name_a_model and _HUB_NAME.fullmatch(word) and not _FILE_ENDING.search(word):
+        return word  # owner/model looks like a relative path
     name, equals, value = word.partition("=")
     if equals and re.fullmatch(r"[\w-]+", name):
         return f"{name}={_without_folders(value)}"

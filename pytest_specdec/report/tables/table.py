@@ -6,6 +6,7 @@ Users' text stays text in each.
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -186,6 +187,6 @@ def as_terminal(table: Table, width: int = WIDTH) -> str:
     ]
     room = max(12, width - sum(own + 2 for own in widths[1:]))
     for row in rows:
-        row[0] = "\n".join(row[0][start : start + room] for start in range(0, len(row[0]), room))
+        row[0] = textwrap.fill(row[0], room, break_on_hyphens=False)
     alignment = ["right" if column.format else "left" for column in table.columns]
     return inert(tabulate(rows, table.headers, disable_numparse=True, colalign=alignment))
