@@ -20,14 +20,18 @@ from tests.support.browser import opened
 from tests.support.lab import ROOT
 
 EXAMPLE, README = ROOT / "reports" / "example", ROOT / "README.md"
-COMMAND = "llama-server -m SmolLM2-360M-Q8_0.gguf -c 4096 --spec-type ngram-simple"
+COMMAND = (
+    "llama-server -m SmolLM2-360M-Q8_0.gguf -c 4096 -np 1 --temp 0 --spec-type ngram-simple "
+    "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8"
+)
 
 
 def measure():
     build = find_build(SERVER, Path.cwd())
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "SmolLM2-360M-Q8_0.gguf").symlink_to(model := smol_file("360M", "Q8_0"))
-        words = ["check", "--prompts", "edit-and-prose", "--out", "example", "--", *COMMAND.split()]
+        words = ["check", "--prompts", "edit-and-prose", "--max-tokens", "128", "--out", "example"]
+        words += ["--", *COMMAND.split()]
         environment = os.environ | {"PATH": f"{build.binary.parent}:{os.environ['PATH']}"}
         program = [sys.executable, "-m", "pytest_specdec"]
         subprocess.run([*program, *words], cwd=folder, env=environment, check=True)

@@ -159,10 +159,10 @@ def test_a_stored_baseline_is_held_against_the_cells_that_ran(lab):
     lab.suite(DRAFTER + second + NGRAM)
     lab.run()
     assert lab.specdec("baseline", lab.out, "saved")[0] == 0
-    output = lab.specdec("gate", "--against", "saved", "-k", "u-ngram")[1]
+    output = lab.specdec("gate", "-v", "--against", "saved", "-k", "u-ngram")[1]
     assert "Hardware, models and prompts match." in " ".join(output.split())
     lab.suite(DRAFTER + second.replace('"u"', '"v"') + NGRAM)
-    output = lab.specdec("gate", "--against", "saved", "-k", "v-ngram")[1]
+    output = lab.specdec("gate", "-v", "--against", "saved", "-k", "v-ngram")[1]
     assert "It has none of the cells that ran." in " ".join(output.split())
 
 

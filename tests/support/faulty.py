@@ -146,7 +146,7 @@ FAULTS = {
         needs=DEPTH,
         when=lambda now: now.depth > 1500,
         token=lambda token, at: JUNK if at == 5 else token,
-        named="the reply differs from the baseline's",
+        named="the reply differs from that of the server without",
     ),
     "a leak in each sleep": Fault(
         "state",
@@ -173,7 +173,9 @@ FAULTS = {
         aborts=True,
         named="after a sleep, the server cr",
     ),
-    "drafts without a cutoff": Fault("bump", k=lambda k: 6 * k, named="tokens in vain"),
+    "drafts without a cutoff": Fault(
+        "bump", when=lambda now: now.depth > 30, k=lambda k: 6 * k, named="tokens in vain"
+    ),
     "loses its own reply": Fault(
         "bump", cached=lambda kept: min(kept, 36), named="tokens again that the old build has"
     ),

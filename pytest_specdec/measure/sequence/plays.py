@@ -156,7 +156,7 @@ def wrong_text(plays: Transcript, other: Endpoint, seconds: float) -> list[Suspe
     at = next(at for at, audit in audits.items() if worst in audit.divergences)
     has_margin = verdict.culprit and verdict.culprit.divergence.margin is not None
     how = " by more than rounding explains" if has_margin else f": {verdict.reason}"
-    text = f"the reply differs from {plays.other_name}'s{how}"
+    text = f"the reply differs from that of {plays.other_name}{how}"
     return [Suspect("history", at, text, is_certain=True)]
 
 
