@@ -48,6 +48,7 @@ class Situation:
     after_longer: bool
     room: int  # tokens left in the context
     overlaps: bool
+    is_warm_up: bool
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ FAULTS = {
         named="after a sleep, the server cr",
     ),
     "drafts without a cutoff": Fault(
-        "bump", when=lambda now: now.depth > 30, k=lambda k: 6 * k, named="tokens in vain"
+        "bump", when=lambda now: not now.is_warm_up, k=lambda k: 6 * k, named="tokens in vain"
     ),
     "loses its own reply": Fault(
         "bump", cached=lambda kept: min(kept, 36), named="tokens again that the old build has"
@@ -373,6 +374,7 @@ class Model(standin.Model):
                 after_longer=self.longest > len(request["prompt"]) + 100,
                 room=self.ctx - len(request["prompt"]),
                 overlaps=is_met.is_set(),
+                is_warm_up=not self.served,
             )
             self.longest = max(self.longest, now.depth)
             self.served, self.asleep = self.served + 1, False
