@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import signal
@@ -27,6 +28,11 @@ def pytest_runtest_setup(item):
     for engine in ("vllm", "mlx"):
         if item.get_closest_marker(engine) and item.config.option.markexpr != engine:
             pytest.skip(f"`tox -e {engine}` runs it")
+
+
+def pytest_collection_finish():
+    """statsmodels collects garbage in each Holm test, which the simulations run by the thousand."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,8 @@ from pytest_specdec.suite import parse_suite
 from pytest_specdec.suite.cells import with_baselines
 from pytest_specdec.suite.files import OWN_SUITE
 
+_FIRST_RUN = "pytest bench_cases -m final"
+
 
 @click.command(cls=sources.TakesCommand)
 @click.argument("folder", type=Path, default=".")
@@ -60,7 +62,7 @@ def init(
                 f"Can't write {destination}: {error.strerror}. Try another folder."
             ) from error
     going_there = "" if folder == Path() else f"{command_line(['cd', str(folder)])} && "
-    click.echo(f"Next: {going_there}pytest bench_cases -m final")
+    click.echo(f"Next: {going_there}{_FIRST_RUN}")
 
 
 def _with_its_model(target: dict[str, Any]) -> dict[str, Any]:

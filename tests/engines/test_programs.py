@@ -314,7 +314,7 @@ def test_a_service_is_split_as_systemd_splits_it(lab, monkeypatch):
 )
 def test_a_form_that_we_cannot_read_exactly_points_to_running(lab, name, text):
     Path(name).write_text(text)
-    with pytest.raises(SuiteError, match="use --running"):
+    with pytest.raises(SuiteError, match="check --running"):
         launchers(name)
 
 

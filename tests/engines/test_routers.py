@@ -165,7 +165,7 @@ def test_on_windows_a_quoted_path_loses_its_quotes_and_keeps_its_backslashes(tmp
 @pytest.mark.parametrize("beside", ["mtp-weights", "dflash-a", "weights-Q4_0"])
 def test_a_folder_that_builds_read_differently_points_to_running(router, beside):
     write_gguf(f"shelf/seeing/{beside}.gguf")
-    with pytest.raises(SuiteError, match="use --running"):
+    with pytest.raises(SuiteError, match="check --running"):
         launchers(ROUTER, model="seeing")
     assert "shelved.gguf" in arguments(launchers(ROUTER, model="shelved")[0])
 
