@@ -1,6 +1,7 @@
 """The statistical claims in the docs, by simulation: python -m scripts.simulate [PART ...]"""
 
 import contextlib
+import gc
 import sys
 import tempfile
 from collections import Counter
@@ -102,6 +103,7 @@ def precision():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # statsmodels collects garbage in each Holm test
     every = coverage, lossless, gate, core, stalls, tune, precision
     parts = {part.__name__: part for part in every}
     for name in sys.argv[1:] or parts:

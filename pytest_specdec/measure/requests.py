@@ -46,6 +46,7 @@ class Requests:
         self._setup, self._reply_to = setup, reply_to
         self._known: dict[str, list[int]] = {}
         self._tools_checked = False
+        self._one_lacks_the_chat_route = False
 
     def of(self, prompt: Prompt, endpoint: Endpoint) -> Request:
         decoding, ids, chat = self._setup.decoding, self.ids(prompt, endpoint), self._chat(prompt)
@@ -61,13 +62,14 @@ class Requests:
             )
         asked = {key: chat.pop(key) for key in _SAMPLERS if key in chat}
         words = chat.get("stop") or ()
+        as_chat = self.goes_as_chat(prompt, endpoint) and not self._is_unfair(prompt, endpoint)
         return Request(
             ids=ids,
             max_tokens=limit,
             stop=(words,) if isinstance(words, str) else tuple(words),
             sampling=self._sampling(prompt, asked),
             cached=decoding.prompt_cache,
-            chat=chat if self.goes_as_chat(prompt, endpoint) else None,
+            chat=chat if as_chat else None,
             clocked=prompt.extra == "threads",
             route=prompt.route,
             model=prompt.model,
@@ -94,6 +96,13 @@ class Requests:
         wanted = setup.sending.as_chat or setup.decoding.prompt_cache or prompt.chat
         loses_template = self._is_raw(endpoint) and not prompt.is_raw
         return bool(wanted) and not (loses_template or is_altered)
+
+    def _is_unfair(self, prompt: Prompt, endpoint: Endpoint) -> bool:
+        """Beside a build that gets tokens, one that gets the chat would pay for its template."""
+        if not isinstance(endpoint, Tokenizes) or prompt.has_media:
+            return False
+        self._one_lacks_the_chat_route |= not endpoint.has_chat_route
+        return endpoint.has_chat_route and self._one_lacks_the_chat_route
 
     def remarks(self, prompt: Prompt, endpoint: Endpoint) -> Iterator[Finding]:
         """What of a request that was just sent didn't reach the model."""

@@ -265,3 +265,12 @@ def test_a_gate_without_speculation_says_so(lab):
 def test_a_tool_call_that_no_token_spells_is_seen_in_a_reply_that_parted(lab):
     lab.build(module="faulty", fault="a tool call that it never wrote", rounding=0.5)
     assert lab.check("--", *DRAFTING)[0] == 1
+
+
+@pytest.mark.sequence
+def test_a_ship_counts_what_its_sequence_tried(lab):
+    lab.build(module="faulty")
+    lab.build("old", module="faulty")
+    lab.prompts(3)
+    output = lab.check("--against", "old", "--", *DRAFTING, "-np", 2, "-c", 600, command="gate")[1]
+    assert "with up to 2 users" in output

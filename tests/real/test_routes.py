@@ -12,7 +12,7 @@ from pytest_specdec.prompts.files import read_prompt_file
 from tests.jobs.test_recorder import recording
 from tests.support.agents import REQUESTS
 from tests.support.lab import serving
-from tests.support.real import NEWEST
+from tests.support.real import NEWEST, RECENT, needs_recent
 
 pytestmark = pytest.mark.real
 TEMPLATE = (
@@ -62,3 +62,15 @@ def test_each_route_is_recorded_and_replayed(tiny, server):
     assert "/v1/messages gives no token ids" in output
     assert ("/v1/completions gives no token ids" in output) == (server == NEWEST)
     assert "more or fewer tokens" not in output
+
+
+@needs_recent
+@pytest.mark.deadline
+def test_a_gate_sends_both_builds_tokens_if_one_has_no_chat_route(tiny):
+    tiny.prompts(4)
+    words = ["--against", NEWEST, "--server", RECENT, "--max-tokens", 8, "--budget", "6s"]
+    tiny.check(*words, "--", "llama-server", "-m", "tiny.gguf", "-c", 512, command="gate")
+    for file in tiny.out.glob("runs/*/results.jsonl"):
+        streamed = [json.loads(line)["drafted"] for line in file.read_text().splitlines()]
+        assert streamed[2:]  # the first two requests find the routes out
+        assert all(streamed[2:])

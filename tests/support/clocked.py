@@ -16,6 +16,7 @@ import numpy as np
 
 from pytest_specdec.deadline import longest_wait
 from pytest_specdec.engine import Description, Identity, Launcher
+from pytest_specdec.errors import RefusedError
 from pytest_specdec.jobs.tuning.grid import DEFAULT_K
 from pytest_specdec.kinds import kind_named
 from pytest_specdec.records import Launch, Reply
@@ -212,6 +213,8 @@ class Server:
         return count
 
     def generate(self, request):
+        if not request.ids:
+            raise RefusedError("it takes only tokens")
         world, ids, users = self.world, np.array(request.ids), self.users()
         shared = min(len(ids) - 1, len(self.cache))
         differing = np.flatnonzero(ids[:shared] != self.cache[:shared])

@@ -179,7 +179,9 @@ def _safety(cells: list[GateCell]) -> Safety:
         return Safety("unknown", text)
     if any(cell.cause == "broken" for cell in cells):
         return BROKE_DOWN
-    return safe_within([cell.output for cell in cells], [cell.scope for cell in cells])
+    # A baseline gets no sequence of its own where a cell that speculates had one.
+    hunted = [cell for cell in cells if cell.steps] or cells
+    return safe_within([cell.output for cell in cells], [cell.scope for cell in hunted])
 
 
 def _next_step(worst_first: list[GateCell], asked: Asked) -> Step:
