@@ -20,17 +20,19 @@ from tests.support.browser import opened
 from tests.support.lab import ROOT
 
 EXAMPLE, README = ROOT / "reports" / "example", ROOT / "README.md"
-COMMAND = (
-    "llama-server -m SmolLM2-360M-Q8_0.gguf -c 4096 -np 1 --temp 0 --spec-type ngram-simple "
-    "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 8"
+MODELS = {"SmolLM2-1.7B-Q8_0.gguf": "1.7B", "SmolLM2-135M-Q8_0.gguf": "135M"}
+COMMAND = "llama-server -m {} -md {} --spec-type draft-simple -c 4096 -np 1 --temp 0".format(
+    *MODELS
 )
 
 
 def measure():
     build = find_build(SERVER, Path.cwd())
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "SmolLM2-360M-Q8_0.gguf").symlink_to(model := smol_file("360M", "Q8_0"))
-        words = ["check", "--prompts", "edit-and-prose", "--max-tokens", "128", "--out", "example"]
+        files = [smol_file(size, "Q8_0") for size in MODELS.values()]
+        for name, file in zip(MODELS, files, strict=True):
+            Path(folder, name).symlink_to(file)
+        words = ["check", "--prompts", "edit-and-prose", "--max-tokens", "64", "--out", "example"]
         words += ["--", *COMMAND.split()]
         environment = os.environ | {"PATH": f"{build.binary.parent}:{os.environ['PATH']}"}
         program = [sys.executable, "-m", "pytest_specdec"]
@@ -41,7 +43,7 @@ def measure():
     # The records are committed, so they name files and not where those lay.
     for path in (path for path in EXAMPLE.rglob("*") if path.is_file()):
         text = path.read_text("utf-8")
-        for place in (folder, model.parent, build.binary.parent):
+        for place in (folder, build.binary.parent, *(file.parent for file in files)):
             text = text.replace(f"{place}/", "").replace(str(place), ".")
         path.write_text(text, "utf-8")
 

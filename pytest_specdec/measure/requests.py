@@ -101,7 +101,6 @@ class Requests:
         """Beside a build that gets tokens, one that gets the chat would pay for its template."""
         if not isinstance(endpoint, Tokenizes) or prompt.has_media:
             return False
-        self._one_lacks_the_chat_route |= not endpoint.has_chat_route
         return endpoint.has_chat_route and self._one_lacks_the_chat_route
 
     def remarks(self, prompt: Prompt, endpoint: Endpoint) -> Iterator[Finding]:
@@ -111,6 +110,7 @@ class Requests:
             yield from self._miscounted(prompt, endpoint)
         if prompt.extra or prompt.padded_to or not isinstance(endpoint, Tokenizes):
             return
+        self._one_lacks_the_chat_route |= not endpoint.has_chat_route  # known only by now
         chat = prompt.request if prompt.chat else {}
         lost = [key for key in _NEED_THE_CHAT_ROUTE if key in chat]
         if chat and not self.goes_as_chat(prompt, endpoint):
