@@ -3,6 +3,7 @@ import math
 import os
 import signal
 import subprocess
+import threading
 from contextlib import nullcontext, suppress
 
 import psutil
@@ -21,6 +22,9 @@ from tests.support.tiny_models import tiny_models
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+# A shell's background job ignores Ctrl-C, and so would every program that a test interrupts.
+if threading.current_thread() is threading.main_thread():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
