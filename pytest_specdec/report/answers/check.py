@@ -262,8 +262,8 @@ def _next_step(baseline: CellResult, cell: CellResult, asked: Asked) -> Step:
         return Step(f"Settle the output before you rely on it: {cell.losslessness.reason}.")
     if not tune:
         return Step("Keep your setting.")
-    for suggestion in cell.entry.suggestions[:1]:
-        return Step(f"{suggestion} This tries that, and other settings.", tune)
+    if cell.entry.suggestions:
+        return Step(f"{cell.entry.suggestions[0]} This tries that, and other settings.", tune)
     return Step("Keep it, or look for a faster setting.", tune)
 
 

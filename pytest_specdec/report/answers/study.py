@@ -152,13 +152,14 @@ def study_answer(summary: Summary, cells: list[CellResult]) -> Answer:
     if why:
         facts.append(("Why", why))
     studied = [c for c in summary.cells if not c.entry.gate and c.entry.campaign != "health"]
+    charts = time_saved_charts(cells)
     return Answer(
         job="Study",
         headline=sentences(failure_headline(cells, names_cell=True), text),
         safety=_safety(ran),
         step=Step(change, command_to_paste(chosen) if chosen else None),
-        figures=first_chart_as_table(time_saved_charts(cells), "", "time with speculation"),
-        charts=time_saved_charts(cells),
+        figures=first_chart_as_table(charts, "", "time with speculation"),
+        charts=charts,
         cautions=[cell_sentence(cell) for cell in cells if cell.status == "failed"],
         facts=[*facts, *_other_facts(cells, ran)],
         worst_cases=worst_cases(*ran),
@@ -171,12 +172,13 @@ def workload_answer(cells: list[CellResult]) -> Answer:
     ran = [cell for cell in drafters if cell.status == "ok"]
     paying = sum(cell.pays == "pass" for cell in ran)
     text = f"Speculation clearly pays in {paying} of {len(drafters)} workload cells."
+    charts = time_saved_charts(cells)
     return Answer(
         job="Workloads",
         headline=sentences(failure_headline(cells, names_cell=True), text),
         safety=_safety(ran),
-        figures=first_chart_as_table(time_saved_charts(cells), "", "time with speculation"),
-        charts=time_saved_charts(cells),
+        figures=first_chart_as_table(charts, "", "time with speculation"),
+        charts=charts,
         findings=finding_sentences(cells),
     )
 

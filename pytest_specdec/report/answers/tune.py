@@ -50,14 +50,15 @@ def tune_answer(decision: Decision, asked: Asked) -> Answer:
         )
     finalists = (decision.present, decision.challenger)
     cells = list({c.label: c for c in finalists if c and not c.is_baseline}.values())
+    charts = time_saved_charts(cells)
     return Answer(
         job="Tuning",
         headline=sentences(_failure(decision), _headline(decision)),
         safety=NO_DRAFTER if choice.is_baseline else safety_of(choice),
         step=_next_step(decision, asked),
-        figures=first_chart_as_table(time_saved_charts(cells), "", "time with speculation"),
+        figures=first_chart_as_table(charts, "", "time with speculation"),
         cautions=[*_how_many_ran(decision), *sizes_not_reached(decision.challenger or choice)],
-        charts=time_saved_charts(cells),
+        charts=charts,
         facts=_facts(decision, cells),
         worst_cases=worst_cases(*cells),
         findings=finding_sentences([baseline, *cells, *decision.broken]),
