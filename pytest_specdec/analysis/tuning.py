@@ -7,44 +7,65 @@ from typing import Literal
 
 import numpy as np
 
+from pytest_specdec.analysis.basis.comparison import Speedup
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
-from pytest_specdec.analysis.basis.intervals import Interval, LogRatio
+from pytest_specdec.analysis.basis.intervals import Interval
 from pytest_specdec.analysis.basis.sample import without_loops
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.cell.versus import saved_against
-from pytest_specdec.analysis.session.saving import AtUsers, Saving, speedups_of, wave_times
+from pytest_specdec.analysis.session.saving import AtUsers, wave_times
 from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted, expected_accepted
-from pytest_specdec.analysis.speed.speedup import time_saved
+from pytest_specdec.kinds import is_ngram
 from pytest_specdec.records import Run
 from pytest_specdec.records.pairs import LoadRun, paired, usable
 
-Gains = dict[int, LogRatio]  # in the time of a token, by the number of users
+Gains = dict[int, Speedup]  # in the time of a token, by the number of users
 WORTH_A_CHANGE = 0.05
+_FULL_DRAFTS = 0.8  # of k, on average
 Advice = Literal["change", "keep", "undecided"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Measured:
+    """One draft length. Times are shares of the baseline's."""
+
     k: int
-    tokens_per_round: float
-    saving: Saving
+    alpha: float  # for each token
+    round_cost: float  # in the baseline's tokens
+    prefill: float
+    decoding_share: float
+
+    @classmethod
+    def of(cls, cell: CellResult, scale: float = 1) -> "Measured | None":
+        """None where something besides k decides the drafts' length. `scale` is on its speed."""
+        own, k = cell.advised, cell.k_effective
+        if not (k and own.tokens_per_round and own.alpha_pooled) or is_ngram(cell.entry.kind):
+            return None
+        accepted, prefill_share = own.tokens_per_round - 1, own.prefill_share or 0
+        if not _FULL_DRAFTS * k <= accepted / own.alpha_pooled <= k + 0.5:
+            return None
+        return cls(
+            k=k,
+            alpha=alpha_from_accepted(accepted, k),
+            round_cost=own.tokens_per_round * (1 - (own.decode_time_saved or 0)) / scale,
+            prefill=prefill_share * (1 - (own.prefill_time_saved or 0)),
+            decoding_share=1 - prefill_share,
+        )
 
 
 def predicted_speedup(k: int, measured: Sequence[Measured]) -> float:
     """A round's cost is close to a line in k, and a draft is right as often as its neighbours'."""
     measured = sorted(measured, key=lambda own: own.k)
-    lengths = [own.k for own in measured]
-    alphas = [alpha_from_accepted(own.tokens_per_round - 1, own.k) for own in measured]
-    # In the baseline's tokens. With one length measured, a round without a draft is the other end.
-    points = {own.k: own.tokens_per_round * (1 - own.saving.decode_time_saved) for own in measured}
+    alpha = np.interp(k, [own.k for own in measured], [own.alpha for own in measured])
+    # With one length measured, a round without a draft is the other end.
+    points = {own.k: own.round_cost for own in measured}
     ends, costs = zip(*(points if len(points) > 1 else {0: 1.0} | points).items(), strict=True)
     slope = max(0, (costs[-1] - costs[0]) / (ends[-1] - ends[0]))
     beyond = k - np.clip(k, ends[0], ends[-1])
     cost = max(1, np.interp(k, ends, costs) + slope * beyond)
-    decoding = cost / (1 + expected_accepted(float(np.interp(k, lengths, alphas)), k))
-    nearest = min(measured, key=lambda own: abs(own.k - k)).saving
-    prefill = nearest.prefill_share * (1 - (nearest.prefill_time_saved or 0))
-    return float(1 / (prefill + (1 - nearest.prefill_share) * decoding))
+    decoding = cost / (1 + expected_accepted(float(alpha), k))
+    nearest = min(measured, key=lambda own: abs(own.k - k))
+    return float(1 / (nearest.prefill + nearest.decoding_share * decoding))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,17 +92,13 @@ def best_lengths(gains: Mapping[int, Gains]) -> dict[int, int]:
     """From each k's gains over no drafter. More users leave less to spare, so k never rises."""
     longest, found = max(gains), {}
     for users in sorted(set.intersection(*map(set, gains.values()))):
-        values = {0: 0.0} | {k: own[users].value for k, own in gains.items() if k <= longest}
+        values = {0: 0.0} | {k: own[users].log for k, own in gains.items() if k <= longest}
         found[users] = longest = max(values, key=values.__getitem__)
     return found
 
 
 def at_each(gains: Gains) -> list[AtUsers]:
-    saved = {users: time_saved(math.exp(own.value), own.noise) for users, own in gains.items()}
-    return [
-        AtUsers(users=users, time_saved=share, time_saved_ci=interval)
-        for users, (share, interval) in saved.items()
-    ]
+    return [AtUsers(users=users, **vars(own.saved)) for users, own in gains.items()]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,7 +175,7 @@ def _gain(
     ours, theirs = load(cell.entry.run), load(rival.entry.run)
     assert ours and theirs
     saved = saved_against(cell.entry, ours, theirs)
-    return (1 / (1 - saved[0]), speedups_of(saved[1])) if saved else None
+    return (saved.speedup, saved.speedup_ci) if saved else None
 
 
 @dataclass(frozen=True)

@@ -96,22 +96,7 @@ def bisect(job: Job, cells: Sequence[Cell], builds: Sequence[str]) -> Bisection 
 
 def _weight(cell: GateCell) -> float:
     """The fault that is easiest to follow comes first."""
-    return -math.inf if cell.cause in _PRESENT_OR_NOT else _size(cell, cell.cause)[0] or 0
-
-
-def _size(cell: GateCell, cause: str | None) -> tuple[float | None, tuple[float, float] | None]:
-    """The change in what the fault moved, as a log in which lower is worse."""
-    if cause == "acceptance":
-        change, interval, sign = cell.tokens_per_round_change, cell.tokens_per_round_change_ci, 1
-    elif cause == "prefill":
-        change, interval, sign = cell.ttft_change, cell.ttft_change_ci, -1
-    elif cause == "threads":
-        change, interval, sign = cell.threads_change, cell.threads_change_ci, 1
-    else:
-        change, interval, sign = cell.change, cell.change_ci, 1
-    ends = sorted(sign * math.log1p(max(end, -0.999999)) for end in interval or ())
-    size = None if change is None else sign * math.log1p(change)
-    return size, (ends[0], ends[1]) if ends else None
+    return -math.inf if cell.cause in _PRESENT_OR_NOT else cell.change_for(cell.cause)[1] or 0
 
 
 def _try(
@@ -172,15 +157,15 @@ def _place_by_presence(build: str, seen: GateCell, fault: GateCell) -> Step:
 
 
 def _place_by_size(build: str, seen: GateCell, fault: GateCell) -> Step:
-    size, ends = _size(seen, fault.cause)
-    if size is None:
+    _, change, ends = seen.change_for(fault.cause)
+    if change is None:
         return Step(build, "skipped", _first_line(seen))
-    halfway = (_size(fault, fault.cause)[0] or 0) / 2
+    whole = fault.change_for(fault.cause)[1] or 0
+    halfway = math.sqrt(1 + whole) - 1
     sure = ends is not None and not ends[0] < halfway < ends[1]
-    shown = estimate(math.expm1(size), ends and (math.expm1(ends[0]), math.expm1(ends[1])), "+.1%")
-    detail = f"{shown}, and the bad end is {math.expm1(2 * halfway):+.1%}"
+    detail = f"{estimate(change, ends, '+.1%')}, and the bad end is {whole:+.1%}"
     detail += "" if sure else " (close to halfway)"
-    return Step(build, "bad" if size < halfway else "good", detail, sure)
+    return Step(build, "bad" if change < halfway else "good", detail, sure)
 
 
 def _first_line(cell: GateCell) -> str:

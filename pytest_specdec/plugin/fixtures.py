@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pytest_specdec.analysis.change.gate_rule import GateCell
     from pytest_specdec.measure.servers import ServerPool
     from pytest_specdec.plugin.runner import Runner
-    from pytest_specdec.plugin.verdicts import Comparison, GateVerdict
+    from pytest_specdec.plugin.verdicts import CellVerdicts, GateVerdict
     from pytest_specdec.suite import Cell
 
 _FIGURES = ("speedup", "speedup_ci", "alpha", "tokens_per_round", "alpha_be", "alpha_be_cost")
@@ -65,11 +65,11 @@ def measurement(request: pytest.FixtureRequest, cell: Cell, server_pool: ServerP
 
 
 @pytest.fixture
-def comparison(request: pytest.FixtureRequest, measurement: CellResult) -> Comparison:
+def comparison(request: pytest.FixtureRequest, measurement: CellResult) -> CellVerdicts:
     """The measurement with its verdicts. Tests that use it don't run for baselines."""
-    from pytest_specdec.plugin.verdicts import Comparison
+    from pytest_specdec.plugin.verdicts import CellVerdicts
 
-    return Comparison(**vars(measurement), strict=_runner(request).strict)
+    return CellVerdicts(**vars(measurement), strict=_runner(request).strict)
 
 
 @pytest.fixture

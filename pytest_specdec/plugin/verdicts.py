@@ -24,7 +24,7 @@ def _inconclusive(reason: str, strict: bool) -> NoReturn:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison(CellResult):
+class CellVerdicts(CellResult):
     strict: bool
 
     def assert_lossless(self) -> None:

@@ -255,8 +255,8 @@ def _trend(gate: GateResult) -> Iterator[Plot]:
     def draw(axes: Axes, points: list[Any]) -> None:
         totals = levels(points)
         runs = range(1, len(points) + 1)
-        bands = np.expm1([noise.around(level) or (level, level) for level, noise in totals])
-        axes.plot(runs, np.expm1([level for level, _ in totals]), "o-", color=_COLORS[0])
+        bands = np.array([own.change_ci or (own.change, own.change) for own in totals])
+        axes.plot(runs, [own.change for own in totals], "o-", color=_COLORS[0])
         axes.vlines(runs, *bands.T, color=_COLORS[0], alpha=0.5)
         axes.axhline(-gate.tolerance, color=_COLORS[1], linestyle="--", linewidth=0.8)
         axes.set_xlim(0.5, len(points) + 0.5)

@@ -185,7 +185,9 @@ def _run_group(timing, cells, lengths, precision, least_launch, spent):
         spent["audits"] += _audit_tokens(lengths[sample.prompt])
         if replayed:
             sample = replay.predict(sources[cell].counts_at(cell.k), sample).sample
-        ratio, noise = speedup(sample, len(lengths))
-        outcomes.append((abs(math.log(ratio / cell.truth)) <= noise.half_width(), replayed))
+        found = speedup(sample, len(lengths))
+        outcomes.append(
+            (abs(found.log - math.log(cell.truth)) <= found.noise.half_width(), replayed)
+        )
     spent["audits"] += _calibration_tokens(len(lengths))
     return outcomes

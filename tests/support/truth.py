@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 
-from pytest_specdec.analysis.basis.intervals import PairedTimes
+from pytest_specdec.analysis.basis.comparison import PairedTimes
 from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.change.changes import Changes
 from pytest_specdec.analysis.change.gate_rule import judge_group
@@ -35,6 +35,7 @@ def sample_of(tokens, rounds, drafted, speed, base_speed, launch, stratum=None, 
         tokens=tokens,
         base_tokens=tokens,
         rounds=rounds,
+        base_rounds=tokens,
         drafted=drafted,
         accepted=tokens - rounds,
         drafting_rounds=rounds,

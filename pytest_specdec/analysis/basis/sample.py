@@ -28,12 +28,13 @@ class Sample:
     prompt: NDArray[Any]
     domain: NDArray[Any]
     stratum: NDArray[Any]  # as numbers
-    launch: NDArray[Any]  # as numbers
+    launch: NDArray[Any]  # as places in `launch_ids`
     speed: Floats  # tok/s
     base_speed: Floats
     tokens: Floats  # without the first, which the prefill gives
     base_tokens: Floats
     rounds: Floats
+    base_rounds: Floats
     drafted: Floats
     accepted: Floats
     drafting_rounds: Floats
@@ -42,6 +43,7 @@ class Sample:
     base_ttft_ms: Floats
     conversation: NDArray[Any]
     short: Sequence[Pair] = ()  # replies without a speed, whose prefill still takes time
+    launch_ids: Sequence[str] = ()  # in the order they ran
     # The launch variance, and for a replayed cell the error of its round time. Both scale
     # many prompts' speeds at once, so more prompts don't average them away.
     launch_noise: Noise = field(default_factory=Noise)
@@ -50,14 +52,12 @@ class Sample:
 
     @classmethod
     def of(cls, pairs: Sequence[Pair]) -> "Sample":
+        launch_ids = list(dict.fromkeys(record.launch for record, _ in possible(pairs)))
         short = [pair for pair in possible(pairs) if not has_speed(pair)]
         pairs = usable(pairs)
 
         def column(value: Callable[[Record], Any], side: int = 0, kind: Any = float) -> Any:
             return np.array([value(pair[side]) for pair in pairs], kind)
-
-        def numbered(value: Callable[[Record], str]) -> Any:
-            return np.unique(column(value, kind=str), return_inverse=True)[1]
 
         depth = max((max(record.drafted, default=0) for record, _ in pairs), default=0)
         lengths = np.zeros((len(pairs), depth + 1))
@@ -66,8 +66,9 @@ class Sample:
         return cls(
             prompt=column(lambda r: r.prompt, kind=object),
             domain=column(lambda r: r.domain, kind=object),
-            stratum=numbered(lambda r: r.stratum),
-            launch=numbered(lambda r: r.launch),
+            stratum=np.unique(column(lambda r: r.stratum, kind=str), return_inverse=True)[1],
+            launch=column(lambda r: launch_ids.index(r.launch), kind=int),
+            launch_ids=launch_ids,
             conversation=column(conversation_of, kind=str),
             short=short,
             speed=column(lambda r: r.tok_per_s),
@@ -75,6 +76,7 @@ class Sample:
             tokens=column(lambda r: r.token_count - 1),
             base_tokens=column(lambda r: r.token_count - 1, 1),
             rounds=column(lambda r: r.rounds),
+            base_rounds=column(lambda r: r.rounds, 1),
             drafted=column(lambda r: r.draft_n),
             accepted=column(lambda r: r.draft_n_accepted),
             drafting_rounds=column(lambda r: len(r.drafted) - r.drafted.count(0)),

@@ -8,9 +8,9 @@ from pytest_specdec.analysis.basis.intervals import Interval
 from pytest_specdec.analysis.cell.versus import Versus
 from pytest_specdec.analysis.faults.findings import Soundness, soundness
 from pytest_specdec.analysis.output.lossless import Losslessness
-from pytest_specdec.analysis.session.saving import AtDepth, AtUsers, Part, Saving, speedups_of
+from pytest_specdec.analysis.session.saving import AtDepth, AtUsers, Saving
 from pytest_specdec.analysis.speed.cost_model import BestK
-from pytest_specdec.analysis.speed.figures import AgainstBound, Check, Figures, pays
+from pytest_specdec.analysis.speed.figures import AgainstBound, Check, Figures, pays, with_saving
 from pytest_specdec.analysis.speed.workloads import Gap, Serving
 from pytest_specdec.records import Entry, Finding, Launch, Record, Run, RunConfig
 from pytest_specdec.records.findings import IMAGES, SHARED_CONTEXT, SLEEP, Coverage
@@ -215,7 +215,7 @@ class CellResult(Status, Figures):
         if not (session := self.session):
             return self.without_loops or whole
         return replace(
-            _with_saving(
+            with_saving(
                 self.without_loops if self.without_loops and self.without_loops.n else whole,
                 session,
             ),
@@ -251,14 +251,4 @@ class CellResult(Status, Figures):
         if not (self.session and self.session.by_domain):
             return ran
         parts = self.session.by_domain.items()
-        return {name: _with_saving(ran.get(name) or self.advised, part) for name, part in parts}
-
-
-def _with_saving(figures: Figures, saving: Saving | Part) -> Figures:
-    return replace(
-        figures,
-        wall_speedup=1 / max(1e-9, 1 - saving.time_saved),
-        wall_speedup_ci=speedups_of(saving.time_saved_ci),
-        time_saved=saving.time_saved,
-        time_saved_ci=saving.time_saved_ci,
-    )
+        return {name: with_saving(ran.get(name) or self.advised, part) for name, part in parts}

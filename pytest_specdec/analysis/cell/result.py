@@ -183,8 +183,8 @@ def _versus(entry: Entry, run: Run, baseline: Run, load: LoadRun) -> Versus | No
     output = audited(*sides)[0]
     return Versus(
         of=entry.versus.id,
-        time_saved=saved[0],
-        time_saved_ci=saved[1],
+        time_saved=saved.time_saved,
+        time_saved_ci=saved.time_saved_ci,
         output=output.verdict,
         reason=output.reason,
     )

@@ -3,31 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_specdec.analysis.basis.intervals import Interval
+from pytest_specdec.analysis.basis.comparison import Comparison, TimeSaved
 from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.output.lossless import Losslessness
 from pytest_specdec.analysis.session.saving import session_saving
-from pytest_specdec.analysis.speed.speedup import time_saved, wall_speedup
 from pytest_specdec.records import Entry, Run
 from pytest_specdec.records.pairs import Pair, paired
 
 
 @dataclass(frozen=True, kw_only=True)
-class Versus:
+class Versus(TimeSaved):
     of: str  # the other cell
-    time_saved: float
-    time_saved_ci: Interval | None
     output: str
     reason: str
 
 
-def saved_against(entry: Entry, run: Run, other: Run) -> tuple[float, Interval | None] | None:
+def saved_against(entry: Entry, run: Run, other: Run) -> TimeSaved | None:
     """The time that `run` saves against any run that was timed beside it."""
     if entry.traffic:
-        saving = session_saving(entry.traffic, run, other)
-        return (saving.time_saved, saving.time_saved_ci) if saving else None
+        return session_saving(entry.traffic, run, other)
     sample = Sample.of([pair for pair in paired(run, other) if pair[0].variant == "real"])
-    return time_saved(*wall_speedup(sample)) if len(sample) else None
+    return Comparison.of(sample).wall_speedup.saved if len(sample) else None
 
 
 def unless_read_differently(output: Losslessness, pairs: Sequence[Pair]) -> Losslessness:

@@ -1,7 +1,7 @@
 """What two builds timed on the same work, and the changes that it shows after each launch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_specdec.analysis.basis.intervals import LogRatio, Noise, PairedTimes
+from pytest_specdec.analysis.basis.comparison import Comparison, PairedTimes, Speedup
+from pytest_specdec.analysis.basis.intervals import Noise
+from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.change.threads import Threads
 from pytest_specdec.records import Record, StoredCell
 from pytest_specdec.records.pairs import Pair, on_one_clock, possible, usable
@@ -25,18 +27,18 @@ class Look:
     launches: int
     requests: int
     prompts: int  # distinct ones, with a reply long enough to have rounds
-    acceptance: LogRatio
-    speed: LogRatio  # tokens per round, round time and waiting together
+    acceptance: Speedup
+    speed: Speedup  # tokens per round, round time and waiting together
     round_speed: float | None = None
-    waiting: LogRatio | None = None
-    prefill: LogRatio | None = None
+    waiting: Speedup | None = None
+    prefill: Speedup | None = None
     rounds: int = 0  # that were timed on the new build
     one_core: bool = False
     threads: Threads | None = None  # where a shared core leaves that open
     across_runs: bool = False  # counts repeat across runs and times don't, so a pass needs no speed
 
     @property
-    def needed_for_a_pass(self) -> LogRatio:
+    def needed_for_a_pass(self) -> Speedup:
         return self.acceptance if self.across_runs else self.speed
 
 
@@ -62,47 +64,48 @@ class Changes:
         """From pairs of the new build's record and the old one's."""
         with_threads = [pair for pair in pairs if pair[0].variant == "threads"]
         pairs = possible(on_one_clock([pair for pair in pairs if pair[0].variant != "threads"]))
-        numbers, replies = _launch_numbers(pairs), usable(pairs)
-        one_core = any(new.one_core for new, _ in pairs)
+        sample, one_core = Sample.of(pairs), any(new.one_core for new, _ in pairs)
+        both, launch = Comparison.of(sample), [sample.launch_ids.index(n.launch) for n, _ in pairs]
+        waiting = PairedTimes.of(
+            (launch[turn], turn, *_with_waiting_ms(*pair)) for turn, pair in enumerate(pairs)
+        )
         return cls(
-            launch=np.array([numbers[new.launch] for new, _ in pairs]),
-            rounds=_times(_first_of_each(replies), numbers, _rounds),
-            decode=_times(replies, numbers, _decode_ms),
+            launch=np.array(launch),
+            rounds=both.rounds.where(_first_of_each(usable(pairs))),
+            decode=both.decoding,
             timed_rounds=np.array([new.rounds for new, _ in pairs]),
-            prefill=_times(pairs, numbers, lambda new, old: (old.prompt_ms, new.prompt_ms)),
-            # With several users, a request also waits for the others.
-            waiting=_times(pairs, numbers, _with_waiting_ms) if users == 1 else None,
+            prefill=both.prefill,
+            waiting=waiting if users == 1 else None,  # or a request also waits for the others
             one_core=one_core,
             threads=Threads.of(with_threads) if one_core and has_threads else None,
         )
 
     @classmethod
     def since(cls, stored: StoredCell, pairs: Sequence[Pair], timed: bool) -> "Changes":
-        """From pairs of a cell's record and its baseline's. Speed is then the speedup."""
+        """From pairs of a cell's record and its baseline's.
 
-        def rounds(record: Record, _: Record) -> tuple[float, float]:
-            tokens_per_round = stored.prompts[record.content][0]
-            return (record.token_count - 1) / tokens_per_round, record.rounds
-
-        def decode_ms(record: Record, base: Record) -> tuple[float, float]:
-            speedup = stored.prompts[record.content][1]
-            base_ms, ms = _decode_ms(record, base)
-            return base_ms / speedup, ms
-
-        def prefill_ms(record: Record, base: Record) -> tuple[float, float]:
-            return stored.prefill[record.content] * base.prompt_ms, record.prompt_ms
-
+        The old build is taken to have the stored ratios to this run's baseline.
+        """
         pairs = [pair for pair in usable(pairs) if pair[0].content in stored.prompts]
-        read_alike = [
-            (a, b) for a, b in pairs if a.content in stored.prefill and a.prompt_n == b.prompt_n
-        ]
-        numbers, is_short = _launch_numbers(pairs), stored.launches < _ENOUGH_STORED_LAUNCHES
+        contents, sample = [record.content for record, _ in pairs], Sample.of(pairs)
+        per_round, speedup = np.array([stored.prompts[own] for own in contents]).reshape(-1, 2).T
+        prefill = np.array([stored.prefill.get(own, math.nan) for own in contents])
+        read_alike = np.array([a.prompt_n == b.prompt_n for a, b in pairs], bool) & ~np.isnan(
+            prefill
+        )
+        old = replace(
+            sample,
+            base_speed=sample.base_speed * speedup,
+            base_ttft_ms=sample.base_ttft_ms * prefill,
+        )
+        both, is_short = Comparison.of(old), stored.launches < _ENOUGH_STORED_LAUNCHES
+        rounds = replace(both.rounds, before=sample.tokens / per_round, after=sample.rounds)
         return cls(
-            launch=np.array([numbers[record.launch] for record, _ in pairs]),
-            rounds=_times(_first_of_each(pairs), numbers, rounds),
-            decode=_times(pairs, numbers, decode_ms) if timed else None,
-            timed_rounds=np.array([record.rounds for record, _ in pairs]),
-            prefill=_times(read_alike, numbers, prefill_ms) if timed else None,
+            launch=sample.launch,
+            rounds=rounds.where(_first_of_each(pairs)),
+            decode=both.decoding if timed else None,
+            timed_rounds=sample.rounds,
+            prefill=both.prefill.where(read_alike) if timed else None,
             across_runs=True,
             stored_noise=Noise(stored.variance),
             stored_launches=stored.launches if is_short else math.inf,
@@ -129,8 +132,8 @@ class Changes:
         waiting = self.waiting.until(launches).over_launches() if self.waiting else None
         return replace(
             look,
-            speed=decode + (waiting or LogRatio()),
-            round_speed=decode.value - acceptance.value,
+            speed=decode + (waiting or Speedup()),
+            round_speed=decode.log - acceptance.log,
             waiting=waiting,
             prefill=self._with_stored_noise(self.prefill.until(launches)) if self.prefill else None,
             rounds=int(self.timed_rounds[self.launch < launches].sum()),
@@ -138,18 +141,13 @@ class Changes:
             threads=self.threads,
         )
 
-    def _with_stored_noise(self, times: PairedTimes) -> LogRatio:
+    def _with_stored_noise(self, times: PairedTimes) -> Speedup:
         ratio = times.over_launches()
         both_runs = ratio.noise.times(math.sqrt(1 + times.launches / self.stored_launches))
         return replace(ratio, noise=both_runs + self.stored_noise)
 
 
-def _launch_numbers(pairs: Sequence[Pair]) -> dict[str, int]:
-    names = dict.fromkeys(record.launch for record, _ in pairs)
-    return {name: number for number, name in enumerate(names)}
-
-
-def _of_whole_rounds(rounds: PairedTimes) -> LogRatio:
+def _of_whole_rounds(rounds: PairedTimes) -> Speedup:
     """Counts that differ are each rounded, so a few that differ alike by chance prove nothing."""
     ratio = rounds.over_turns()
     if differing := int((~np.isclose(rounds.before, rounds.after)).sum()):
@@ -158,27 +156,10 @@ def _of_whole_rounds(rounds: PairedTimes) -> LogRatio:
     return ratio
 
 
-def _first_of_each(pairs: Sequence[Pair]) -> list[Pair]:
-    return list({pair[0].content: pair for pair in reversed(pairs)}.values())
-
-
-def _times(
-    pairs: Sequence[Pair],
-    launches: dict[str, int],
-    before_and_after: Callable[[Record, Record], tuple[float, float]],
-) -> PairedTimes:
-    return PairedTimes.of(
-        (launches[new.launch], turn, *before_and_after(new, old))
-        for turn, (new, old) in enumerate(pairs)
-    )
-
-
-def _rounds(new: Record, old: Record) -> tuple[float, float]:
-    return old.rounds, (old.token_count - 1) / new.tokens_per_round
-
-
-def _decode_ms(new: Record, old: Record) -> tuple[float, float]:
-    return old.predicted_ms, old.predicted_ms * old.tok_per_s / new.tok_per_s
+def _first_of_each(pairs: Sequence[Pair]) -> list[int]:
+    """The place at which each prompt comes first."""
+    contents = [record.content for record, _ in pairs]
+    return [contents.index(content) for content in dict.fromkeys(contents)]
 
 
 def _with_waiting_ms(new: Record, old: Record) -> tuple[float, float]:

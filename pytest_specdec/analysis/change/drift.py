@@ -1,8 +1,8 @@
 """Slow drift: losses that no single bump shows, added up along the history."""
 
-import math
 from dataclasses import dataclass
 
+from pytest_specdec.analysis.basis.comparison import Speedup
 from pytest_specdec.analysis.basis.intervals import Interval, Noise
 from pytest_specdec.records import GatePoint
 from pytest_specdec.records.index import grouped
@@ -28,14 +28,13 @@ def lineage(points: list[GatePoint]) -> list[GatePoint]:
     return chain
 
 
-def levels(points: list[GatePoint]) -> list[tuple[float, Noise]]:
-    """Each run's log speed against the first build of its lineage."""
+def levels(points: list[GatePoint]) -> list[Speedup]:
+    """Each run's speed against the first build of its lineage."""
     return [_total(lineage(points[: index + 1])) for index in range(len(points))]
 
 
-def _total(steps: list[GatePoint]) -> tuple[float, Noise]:
-    noise = sum((Noise(step.se**2, step.df) for step in steps), Noise())
-    return sum(step.change for step in steps), noise
+def _total(steps: list[GatePoint]) -> Speedup:
+    return sum((Speedup(step.change, Noise(step.se**2, step.df)) for step in steps), Speedup())
 
 
 def drifts(history: list[GatePoint], tolerance: float) -> list[Drift]:
@@ -48,18 +47,17 @@ def drifts(history: list[GatePoint], tolerance: float) -> list[Drift]:
         windows = [chain[first:] for first in range(start, len(chain) - 1)]
         if not windows or points[-1].session != history[-1].session:
             continue
-        steps = min(windows, key=lambda window: _total(window)[1].chance_below(_total(window)[0]))
-        change, noise = _total(steps)
-        clear = noise.chance_below(change) < _FALSE_ALARM / len(windows) / len(cells)
-        if clear and math.expm1(change) < -tolerance:
-            interval = noise.around_ratio(math.exp(change))
+        steps = min(windows, key=lambda window: _total(window).chance_if_no_loss)
+        total = _total(steps)
+        clear = total.chance_if_no_loss < _FALSE_ALARM / len(windows) / len(cells)
+        if clear and total.change < -tolerance:
             found.append(
                 Drift(
                     cell=name,
                     since=steps[0].date,
                     bumps=len(steps),
-                    change=math.expm1(change),
-                    change_ci=interval and (interval[0] - 1, interval[1] - 1),
+                    change=total.change,
+                    change_ci=total.change_ci,
                 )
             )
     return found

@@ -6,8 +6,9 @@ from typing import Literal
 
 from statsmodels.stats.multitest import multipletests
 
+from pytest_specdec.analysis.basis.comparison import Speedup
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
-from pytest_specdec.analysis.basis.intervals import WORST_LAUNCH_SHIFT, Interval, LogRatio
+from pytest_specdec.analysis.basis.intervals import WORST_LAUNCH_SHIFT, Interval
 from pytest_specdec.analysis.cell.parts import Scope
 from pytest_specdec.analysis.change.changes import Changes, Look
 from pytest_specdec.analysis.change.threads import Threads
@@ -107,6 +108,21 @@ class GateCell:
         longer = self.ttft_change_ci
         return longer and (1 / (1 + longer[1]) - 1, 1 / max(1e-9, 1 + longer[0]) - 1)
 
+    def change_for(self, cause: Cause | None) -> tuple[str, float | None, Interval | None]:
+        """The name, size and interval of the change that such a cause moves. Below 0 is worse."""
+        if cause == "acceptance":
+            return "tokens per round", self.tokens_per_round_change, self.tokens_per_round_change_ci
+        if cause == "threads":
+            return "speed with all threads", self.threads_change, self.threads_change_ci
+        if cause == "prefill":
+            change = None if self.ttft_change is None else self.prefill_change
+            return "prefill speed", change, self.prefill_change_ci
+        return (
+            "decoding speed" if self.metric == "tok/s" else self.metric,
+            self.change,
+            self.change_ci,
+        )
+
 
 def judge_group(
     cells: dict[str, Changes], baseline: str, rule: GateRule, finished: bool
@@ -153,7 +169,7 @@ def _significant(
     moved: dict[str, set[str]] = {name: set() for name in looks}
     for test, level in _LEVELS.items() if share else ():
         ratios = {name: ratio for name, look in looks.items() if (ratio := getattr(look, test))}
-        p_values = [ratio.noise.chance_below(sign * ratio.value) for ratio in ratios.values()]
+        p_values = [ratio.noise.chance_below(sign * ratio.log) for ratio in ratios.values()]
         # Acceptance has no timing noise, so it needs no alpha spending.
         alpha = level * (len(looks) / rule.cells if test == "acceptance" else share)
         for name, rejected in zip(ratios, _rejected(p_values, alpha), strict=True):
@@ -170,12 +186,8 @@ def _wholly_lost(look: Look, tolerance: float) -> set[str]:
     ratios = {test: getattr(look, test) for test in _LEVELS}
     if look.threads:
         ratios["threaded prefill"] = look.threads.prefill
-        ratios["threads"] = look.threads.speed + LogRatio(0, WORST_LAUNCH_SHIFT)
-    return {
-        test
-        for test, ratio in ratios.items()
-        if ratio and ratio.value + ratio.noise.half_width() < math.log1p(-tolerance)
-    }
+        ratios["threads"] = look.threads.speed.with_more(WORST_LAUNCH_SHIFT)
+    return {test for test, ratio in ratios.items() if ratio and ratio.shows(tolerance)}
 
 
 def _cause(
@@ -184,15 +196,15 @@ def _cause(
     """A part is the cause of a loss in speed if it explains over half of it."""
     if look.across_runs and "acceptance" in worse:
         return "acceptance"
-    half = look.speed.value / 2
+    half = look.speed.log / 2
     is_slower = "speed" in worse or ("acceptance" in worse and look.speed.change < -tolerance)
-    if is_slower and look.acceptance.value < half:
+    if is_slower and look.acceptance.log < half:
         return "acceptance"
     if "speed" not in worse:
         if "prefill" in worse:
             return "prefill"
         return "threads" if "threaded prefill" in worse else None
-    if look.waiting and look.waiting.value < half:
+    if look.waiting and look.waiting.log < half:
         return "waiting"
     if not drafts or (baseline and _slowed_too(baseline.speed, look, tolerance)):
         return "decode"
@@ -207,23 +219,22 @@ def _scales_worse(look: Look, rule: GateRule) -> bool:
     if look.threads is None or look.round_speed is None:
         return False
     speed = look.threads.speed
-    slower = [gain for gain in look.threads.by_launch if gain < speed.value / 2]
+    slower = [gain for gain in look.threads.by_launch if gain < speed.log / 2]
     is_repeated = len(slower) == len(look.threads.by_launch) > 1
-    is_clear = is_repeated and speed.noise.chance_below(speed.value) < _THREADS_LEVEL / rule.cells
-    on_one_thread = look.round_speed + (look.waiting.value if look.waiting else 0)
-    return is_clear and speed.change < -rule.tolerance and on_one_thread > speed.value / 2
+    is_clear = is_repeated and speed.chance_if_no_loss < _THREADS_LEVEL / rule.cells
+    on_one_thread = look.round_speed + (look.waiting.log if look.waiting else 0)
+    return is_clear and speed.change < -rule.tolerance and on_one_thread > speed.log / 2
 
 
 def _threads_hold(threads: Threads | None, tolerance: float) -> bool:
     if threads is None:
         return True
     margin = max(THREADS_MARGIN, tolerance)
-    return _rules_out(threads.speed, margin) and threads.prefill.change > -2 * margin
+    return threads.speed.rules_out(margin) and threads.prefill.change > -2 * margin
 
 
-def _slowed_too(baseline: LogRatio, look: Look, tolerance: float) -> bool:
-    clearly = math.expm1(baseline.value + baseline.noise.half_width()) < -tolerance
-    return clearly or baseline.value < (look.speed.value - look.acceptance.value) / 2
+def _slowed_too(baseline: Speedup, look: Look, tolerance: float) -> bool:
+    return baseline.shows(tolerance) or baseline.log < (look.speed.log - look.acceptance.log) / 2
 
 
 def _pass(look: Look, better: set[str], tolerance: float, final: bool) -> Verdict | None:
@@ -234,7 +245,7 @@ def _pass(look: Look, better: set[str], tolerance: float, final: bool) -> Verdic
         return None
     if 0 < look.rounds < _ENOUGH_ROUNDS and not final:
         return None
-    counts_hold = look.prompts >= _LEAST_STORED_PROMPTS and _rules_out(look.acceptance, tolerance)
+    counts_hold = look.prompts >= _LEAST_STORED_PROMPTS and look.acceptance.rules_out(tolerance)
     if look.across_runs and not counts_hold:
         return None
     if "speed" in better:
@@ -242,18 +253,14 @@ def _pass(look: Look, better: set[str], tolerance: float, final: bool) -> Verdic
     if not needs_times:
         return "unchanged"
     may_yet_improve = look.speed.change > tolerance and not final
-    return "unchanged" if _rules_out(look.speed, tolerance) and not may_yet_improve else None
+    return "unchanged" if look.speed.rules_out(tolerance) and not may_yet_improve else None
 
 
-def _rules_out(ratio: LogRatio, loss: float) -> bool:
-    return math.expm1(ratio.value - ratio.noise.half_width()) > -loss
-
-
-def _prefill_holds(prefill: LogRatio | None, tolerance: float, final: bool) -> bool:
+def _prefill_holds(prefill: Speedup | None, tolerance: float, final: bool) -> bool:
     if prefill is None:
         return True
     margin = _LAST_PREFILL_MARGIN * tolerance if final else tolerance
-    return prefill.change >= -tolerance and _rules_out(prefill, margin)
+    return prefill.change >= -tolerance and prefill.rules_out(margin)
 
 
 def _doubts(look: Look, tolerance: float) -> list[str]:
@@ -269,7 +276,7 @@ def _doubts(look: Look, tolerance: float) -> list[str]:
 def _more_prompts(look: Look, tolerance: float) -> int:
     """Enough for the test that is furthest from a pass, and two launches' worth at least."""
 
-    def growth(ratio: LogRatio, loss: float, standard_errors: float) -> float:
+    def growth(ratio: Speedup, loss: float, standard_errors: float) -> float:
         distance = max(abs(ratio.change + loss), loss / 2)
         return (standard_errors * ratio.noise.se / distance) ** 2
 
@@ -312,12 +319,12 @@ def _evidence(look: Look, drafts: bool, tolerance: float) -> list[Evidence]:
     return found
 
 
-def _detectable(ratio: LogRatio, alpha: float, tolerance: float) -> float:
+def _detectable(ratio: Speedup, alpha: float, tolerance: float) -> float:
     reach = ratio.noise.half_width(alpha) + _POWER_Z * ratio.noise.se
     return max(tolerance, -math.expm1(-reach))
 
 
-def _with_power(cell: GateCell, speed: LogRatio, share: float, tolerance: float) -> GateCell:
+def _with_power(cell: GateCell, speed: Speedup, share: float, tolerance: float) -> GateCell:
     if not (share and math.isfinite(speed.noise.se)):
         return cell
     detectable = _detectable(speed, _LEVELS["speed"] * share, tolerance)
@@ -325,38 +332,33 @@ def _with_power(cell: GateCell, speed: LogRatio, share: float, tolerance: float)
 
 
 def _figures(name: str, look: Look) -> GateCell:
-    ttft = look.prefill and LogRatio(-look.prefill.value, look.prefill.noise)
+    prefill, threads = look.prefill, look.threads
+    if threads and prefill and _seems_threaded(threads.prefill, prefill):
+        prefill = threads.prefill
+    ttft = prefill and -prefill
     cell = GateCell(
         id=name,
         verdict="inconclusive",
         change=look.speed.change,
-        change_ci=_interval(look.speed),
+        change_ci=look.speed.change_ci,
         tokens_per_round_change=look.acceptance.change,
-        tokens_per_round_change_ci=_interval(look.acceptance),
+        tokens_per_round_change_ci=look.acceptance.change_ci,
         round_time_change=None if look.round_speed is None else math.expm1(-look.round_speed),
         ttft_change=ttft.change if ttft else None,
-        ttft_change_ci=_interval(ttft) if ttft else None,
-        waiting_change=math.expm1(-look.waiting.value) if look.waiting else None,
+        ttft_change_ci=ttft.change_ci if ttft else None,
+        waiting_change=(-look.waiting).change if look.waiting else None,
         timing="core" if look.one_core else "replies",
         launches=look.launches,
         prompts=look.requests,
     )
-    if look.threads and look.prefill and _seems_threaded(look.threads.prefill, look.prefill):
-        slower = LogRatio(-look.threads.prefill.value, look.threads.prefill.noise)
-        cell = replace(cell, ttft_change=slower.change, ttft_change_ci=_interval(slower))
-    if look.threads and (interval := _interval(look.threads.speed)):
-        return replace(cell, threads_change=look.threads.speed.change, threads_change_ci=interval)
+    if threads and (interval := threads.speed.change_ci):
+        return replace(cell, threads_change=threads.speed.change, threads_change_ci=interval)
     return cell
 
 
-def _seems_threaded(with_threads: LogRatio, on_one: LogRatio) -> bool:
+def _seems_threaded(with_threads: Speedup, on_one: Speedup) -> bool:
     """The prefill is clearly slower with all threads than it is with one."""
-    return with_threads.value + with_threads.noise.half_width() < min(0, on_one.value)
-
-
-def _interval(ratio: LogRatio) -> Interval | None:
-    ends = ratio.noise.around_ratio(math.exp(ratio.value))
-    return ends and (ends[0] - 1, ends[1] - 1)
+    return with_threads.log + with_threads.noise.half_width() < min(0, on_one.log)
 
 
 def _rejected(p_values: list[float], level: float) -> list[bool]:

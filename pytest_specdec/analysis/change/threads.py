@@ -12,13 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytest_specdec.analysis.basis.intervals import (
-    LAUNCH_SHIFT,
-    WORST_LAUNCH_SHIFT,
-    LogRatio,
-    Noise,
-    PairedTimes,
-)
+from pytest_specdec.analysis.basis.comparison import Comparison, Speedup
+from pytest_specdec.analysis.basis.intervals import LAUNCH_SHIFT, WORST_LAUNCH_SHIFT, Noise
+from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.records.pairs import Pair
 
 _LEAST_ROUNDS = 8
@@ -27,8 +23,8 @@ _Z = 1.96
 
 @dataclass(frozen=True)
 class Threads:
-    speed: LogRatio
-    prefill: LogRatio
+    speed: Speedup
+    prefill: Speedup
     rounds: int
     by_launch: list[float]  # the log of the gain in speed
 
@@ -43,8 +39,7 @@ class Threads:
         for own in rounds:
             gains[own.launch].append(own.gain)
         speed = _median([own.gain for own in rounds], len(gains))
-        rows = ((0, turn, old.prompt_ms, new.prompt_ms) for turn, (new, old) in enumerate(pairs))
-        prefill = PairedTimes.of(rows).over_turns() + LogRatio(0, WORST_LAUNCH_SHIFT)
+        prefill = Comparison.of(Sample.of(pairs)).prefill.over_turns().with_more(WORST_LAUNCH_SHIFT)
         return cls(speed, prefill, len(rounds), [float(np.median(own)) for own in gains.values()])
 
 
@@ -65,13 +60,13 @@ def _equal_rounds(pair: Pair) -> Iterator[_Round]:
         yield _Round(new.launch, size > 0, math.log(old_ms / ms))
 
 
-def _median(gains: list[float], launches: int) -> LogRatio:
+def _median(gains: list[float], launches: int) -> Speedup:
     """With McKean and Schrader's standard error, from the order statistics around it."""
     count = len(gains)
     if count < _LEAST_ROUNDS:
-        return LogRatio(0.0, Noise(math.inf, 1))
+        return Speedup(0.0, Noise(math.inf, 1))
     ordered = np.sort(gains)
     outer = max(1, round((count + 1) / 2 - _Z * math.sqrt(count) / 2))
     se = float(ordered[-outer] - ordered[outer - 1]) / (2 * _Z)
     noise = Noise(se**2, count - 1) + LAUNCH_SHIFT.times(launches**-0.5)
-    return LogRatio(float(np.median(ordered)), noise)
+    return Speedup(float(np.median(ordered)), noise)

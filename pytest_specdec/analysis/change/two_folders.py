@@ -1,12 +1,11 @@
 """What two results folders can fairly say about each other."""
 
-import math
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 from statsmodels.stats.multitest import multipletests
 
-from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise
+from pytest_specdec.analysis.basis.comparison import Comparison, PairedTimes
+from pytest_specdec.analysis.basis.intervals import Interval, Noise
 from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.change.stored import (
@@ -15,7 +14,6 @@ from pytest_specdec.analysis.change.stored import (
     other_hidden_words,
     pairs_of,
 )
-from pytest_specdec.analysis.speed.speedup import ratio_of_means, wall_times
 from pytest_specdec.records import RunConfig
 from pytest_specdec.records.pairs import LoadRun
 from pytest_specdec.records.runs import UNIDENTIFIED
@@ -134,24 +132,21 @@ def _rows(a: CellResult, b: CellResult, load_a: LoadRun, load_b: LoadRun) -> lis
     speed = row("wall speedup", "wall_speedup", untimed)
     if not unfair:
         x, y = (Sample.of([own[content] for content in common]) for own in by_content)
-        counts = _tested(counts, (x.tokens, x.rounds), (y.tokens, y.rounds), Noise())
+        before, after = (PairedTimes.independent(own.tokens, own.rounds) for own in (x, y))
+        counts = _tested(counts, before, after, Noise())
         if not untimed:
-            times = [(own.base_ms, own.ms) for own in (wall_times(x), wall_times(y))]
-            speed = _tested(speed, times[0], times[1], x.shared_noise + y.shared_noise)
+            before, after = Comparison.of(x).whole, Comparison.of(y).whole
+            speed = _tested(speed, before, after, x.shared_noise + y.shared_noise)
     return [*rows, counts, speed]
 
 
-def _tested(
-    row: Row, first: tuple[Floats, Floats], second: tuple[Floats, Floats], shared: Noise
-) -> Row:
-    (before, of_first), (after, of_second) = ratio_of_means(*first), ratio_of_means(*second)
-    noise = Noise.of_mean(np.subtract(of_second, of_first)) + shared
-    interval = noise.around_ratio(after / before)
+def _tested(row: Row, first: PairedTimes, second: PairedTimes, shared: Noise) -> Row:
+    gain = second.against(first).with_more(shared)
     return replace(
         row,
-        first=before,
-        second=after,
-        change=after / before - 1,
-        change_ci=interval and (interval[0] - 1, interval[1] - 1),
-        p_value=2 * noise.chance_below(-abs(math.log(after / before))),
+        first=first.factor,
+        second=second.factor,
+        change=gain.change,
+        change_ci=gain.change_ci,
+        p_value=2 * min(gain.chance_if_no_loss, (-gain).chance_if_no_loss),
     )

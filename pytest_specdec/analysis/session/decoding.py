@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from scipy.optimize import nnls
 from scipy.stats import linregress
 
-from pytest_specdec.analysis.basis.intervals import LAUNCH_SHIFT, Floats, Noise, PairedTimes
+from pytest_specdec.analysis.basis.comparison import PairedTimes
+from pytest_specdec.analysis.basis.intervals import LAUNCH_SHIFT, Floats, Noise
 from pytest_specdec.analysis.session.counts import Counts, Curve, bands, nearest_band
 
 EXTRAPOLATED_BEYOND = 1.25  # times the deepest request
@@ -93,11 +94,11 @@ class ReplyTimes:
         expected = (recorded[timed.turn] * timed.tokens)[checks]
         gap = PairedTimes(np.zeros(checks.sum()), timed.turn[checks], self._work[checks], expected)
         mismatch = gap.over_turns()
-        if self._is_whole.any() and abs(mismatch.value) > mismatch.noise.half_width():
-            recorded, self._count_gap = recorded * math.exp(mismatch.value), mismatch.noise
+        if self._is_whole.any() and abs(mismatch.log) > mismatch.noise.half_width():
+            recorded, self._count_gap = recorded * math.exp(mismatch.log), mismatch.noise
         else:
             by_chance = mismatch.noise.variance if len(gap) > 1 else 0
-            self._count_gap = Noise(max(0, mismatch.value**2 - by_chance))
+            self._count_gap = Noise(max(0, mismatch.log**2 - by_chance))
         # A sampled reply is another draw than the session's, which the recording has.
         repeats = self._is_whole & ~timed.loops & ~timed.is_sampled
         self._is_counted = self._turns_of(repeats)

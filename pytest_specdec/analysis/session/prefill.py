@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_specdec.analysis.basis.intervals import WORST_LAUNCH_SHIFT, Floats, Noise, PairedTimes
+from pytest_specdec.analysis.basis.comparison import PairedTimes
+from pytest_specdec.analysis.basis.intervals import WORST_LAUNCH_SHIFT, Floats, Noise
 from pytest_specdec.analysis.basis.sample import LEAST_CACHE_LOSS
 from pytest_specdec.analysis.session.counts import Counts, Curve
 from pytest_specdec.records import Record
@@ -46,7 +47,7 @@ def prefill_of(
     could = _could_be_cached(counts, pairs, places, stepped)
     new_after, new_before = _tokens_read(counts, pairs, could, by_recording)
     after_depth, before_depth = counts.depth - new_after / 2, counts.depth - new_before / 2
-    timed = PairedTimes(np.zeros(rows.sum()), np.arange(rows.sum()), before_ms, after_ms)
+    timed = PairedTimes.independent(before_ms, after_ms)
     return Prefill(
         before=new_before * token_ms.at(before_depth),
         after=new_after * token_ms.at(after_depth) * ratio.at(after_depth),

@@ -1,5 +1,6 @@
 """The time that a whole session takes on two servers, from the turns that ran on both."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,29 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_specdec.analysis.basis.intervals import (
-    LAUNCH_SHIFT,
-    Floats,
-    Interval,
-    Noise,
-    PairedTimes,
-)
+from pytest_specdec.analysis.basis.comparison import PairedTimes, Speedup, TimeSaved
+from pytest_specdec.analysis.basis.intervals import LAUNCH_SHIFT, Floats
 from pytest_specdec.analysis.basis.sample import loops, without_loops
 from pytest_specdec.analysis.session.counts import Counts, GuessedLengths, bands, counts_of
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND, ReplyTimes, TimedReplies
 from pytest_specdec.analysis.session.prefill import Prefill, prefill_of
-from pytest_specdec.analysis.speed.speedup import time_saved
 from pytest_specdec.records import Record, Run
 from pytest_specdec.records.index import Turn
 from pytest_specdec.records.pairs import Pair, in_step, on_one_clock, paired, possible, usable
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
+class Part(TimeSaved):
     """Some of a session's turns. The shares weigh the parts so that they add up to the whole."""
 
-    time_saved: float
-    time_saved_ci: Interval | None
     share: float | None = None  # of the session's time without speculation
 
 
@@ -46,9 +39,7 @@ class AtUsers(Part):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saving:
-    time_saved: float
-    time_saved_ci: Interval | None
+class Saving(TimeSaved):
     prefill_share: float  # of the time without speculation
     prefill_time_saved: float | None
     decode_time_saved: float
@@ -67,18 +58,6 @@ class Saving:
     @property
     def extrapolated(self) -> bool:
         return self.depth > EXTRAPOLATED_BEYOND * self.depth_reached
-
-    @property
-    def speedup(self) -> float:
-        return 1 / (1 - self.time_saved)
-
-    @property
-    def speedup_ci(self) -> Interval | None:
-        return speedups_of(self.time_saved_ci)
-
-
-def speedups_of(saved: Interval | None) -> Interval | None:
-    return saved and (1 / max(1e-9, 1 - saved[0]), 1 / max(1e-9, 1 - saved[1]))
 
 
 def session_saving(turns: Sequence[Turn], run: Run, other: Run) -> Saving | None:
@@ -166,9 +145,8 @@ def saving_of(
     total = prefill_ms + before.sum()
 
     def part(rows: NDArray[Any], users: Floats = counts.users) -> dict[str, Any]:
-        saved, interval = time_saved(*times.speedup(rows, users))
         share = float((prefill.before * in_session + before) @ rows / total)
-        return {"time_saved": saved, "time_saved_ci": interval, "share": share}
+        return vars(times.speedup(rows, users).saved) | {"share": share}
 
     band, reached = bands(counts.depth), float(counts.depth[timed.turn].max() or 1)
     middles = np.bincount(band, counts.depth) / np.bincount(band)
@@ -225,8 +203,8 @@ class _Times:
         before, after = (np.interp(users, list(self.waves), own / own[0]) for own in means.T)
         return self.decoding.before * before, self.decoding.after * after
 
-    def speedup(self, rows: NDArray[Any], users: Floats) -> tuple[float, Noise]:
-        """Of those turns, with the noise of its log."""
+    def speedup(self, rows: NDArray[Any], users: Floats) -> Speedup:
+        """Of those turns."""
         before, after = (ms * rows for ms in self.decode_ms(users))
         prefill_ms = self.prefill.after @ rows
         total = max(1e-9, prefill_ms + after.sum())
@@ -238,4 +216,4 @@ class _Times:
         speedup = max(1e-9, self.prefill.before @ rows + before.sum()) / total
         if self.guess:  # longer replies would give the decoding more weight, on both servers
             noise += self.guess.noise.times((after - before / speedup) @ self.guess.turns)
-        return float(speedup), noise.times(1 / total) + LAUNCH_SHIFT
+        return Speedup(math.log(speedup), noise.times(1 / total) + LAUNCH_SHIFT)

@@ -4,20 +4,15 @@ The names are summary.json's.
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
+from pytest_specdec.analysis.basis.comparison import Comparison, TimeSaved
 from pytest_specdec.analysis.basis.intervals import Interval, Noise, ratio_of_sums
 from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.speed.cost_model import BreakEven, break_even
-from pytest_specdec.analysis.speed.speedup import (
-    decode_times,
-    speedup,
-    time_saved,
-    wall_speedup,
-    wall_times,
-)
+from pytest_specdec.analysis.speed.speedup import speedup
 from pytest_specdec.records import Thresholds
 
 AgainstBound = Literal["pass", "fail", "inconclusive"]
@@ -45,6 +40,9 @@ class Speed:
     prefill_share: float | None = None  # of the baseline's time
     prefill_time_saved: float | None = None
     decode_time_saved: float | None = None
+
+
+_S = TypeVar("_S", bound=Speed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,27 +100,30 @@ def _own_speed(sample: Sample) -> Speed:
 
 
 def _speed(sample: Sample, population: int | None) -> Speed:
-    (ratio, noise), (wall, wall_noise) = speedup(sample, population), wall_speedup(sample)
-    ratios, interval = sample.speed / sample.base_speed, wall_noise.around_ratio(wall)
-    saved, saved_interval = time_saved(wall, wall_noise)
-    times = wall_times(sample)
-    base_decode, decode = (float(ms.sum()) for ms in decode_times(sample))
-    base_prefill, prefill = float(times.base_ms.sum()) - base_decode, float(times.ms.sum()) - decode
+    of_means, ratios = speedup(sample, population), sample.speed / sample.base_speed
+    both = Comparison.of(sample)
+    base_prefill, prefill = float(both.prefill.before.sum()), float(both.prefill.after.sum())
     return replace(
-        _own_speed(sample),
-        prefill_share=base_prefill / (base_prefill + base_decode),
+        with_saving(_own_speed(sample), both.wall_speedup.saved),
+        prefill_share=base_prefill / float(both.whole.before.sum()),
         prefill_time_saved=1 - prefill / base_prefill if base_prefill > 0 else None,
-        decode_time_saved=1 - decode / base_decode,
+        decode_time_saved=1 - 1 / both.decoding.factor,
         baseline_tok_per_s=float(sample.base_speed.mean()),
         baseline_ttft_ms=float(sample.base_ttft_ms.mean()),
-        speedup=ratio,
-        speedup_ci=noise.around_ratio(ratio),
+        speedup=of_means.factor,
+        speedup_ci=of_means.factor_ci,
         speedup_mean=float(ratios.mean()),
         speedup_median=float(np.median(ratios)),
-        wall_speedup=wall,
-        wall_speedup_ci=interval,
-        time_saved=saved,
-        time_saved_ci=saved_interval,
+    )
+
+
+def with_saving(figures: _S, saved: TimeSaved) -> _S:
+    return replace(
+        figures,
+        wall_speedup=saved.speedup,
+        wall_speedup_ci=saved.speedup_ci,
+        time_saved=saved.time_saved,
+        time_saved_ci=saved.time_saved_ci,
     )
 
 

@@ -98,12 +98,12 @@ def _needs_launches(sample: Sample, population: int) -> bool:
     """Whether the launch variance, which more prompts don't lessen, is much of the error."""
     if sample.launches < MIN_LAUNCHES:
         return False
-    return sample.shared_noise.variance > speedup(sample, population)[1].variance / 5
+    return sample.shared_noise.variance > speedup(sample, population).noise.variance / 5
 
 
 def _needs_probes(prediction: Prediction | None) -> bool:
     """Whether the probes, not the prompts, are the larger part of the error."""
     if prediction is None:
         return False
-    total = speedup(prediction.sample)[1].variance
+    total = speedup(prediction.sample).noise.variance
     return prediction.sample.prediction_noise.variance > total / 2

@@ -7,7 +7,8 @@ from typing import Literal
 
 import numpy as np
 
-from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise, ratio_of_sums
+from pytest_specdec.analysis.basis.comparison import PairedTimes
+from pytest_specdec.analysis.basis.intervals import Floats, Interval, Noise
 from pytest_specdec.records import Record
 from pytest_specdec.records.index import grouped
 from pytest_specdec.records.pairs import Pair
@@ -91,23 +92,25 @@ class Serving:
 def serving(pairs: Sequence[Pair], users: int) -> Serving:
     blocks = grouped(pairs, lambda pair: pair[0].block)
 
-    def throughput(side: int) -> tuple[float, Floats]:
+    def throughput(side: int) -> PairedTimes:
+        """Each wave's tokens, over its seconds."""
         waves = [[pair[side] for pair in block] for block in blocks.values()]
         tokens = np.array([sum(r.token_count for r in wave) for wave in waves], float)
         ends = np.array([max(r.started_ms + r.wall_ms for r in wave) for wave in waves])
         seconds = (ends - [min(r.started_ms for r in wave) for wave in waves]) / 1000
-        return ratio_of_sums(tokens, seconds)[0], tokens / tokens.mean() - seconds / seconds.mean()
+        return PairedTimes.independent(tokens, seconds)
 
-    (total, part), (base_total, base_part) = throughput(0), throughput(1)
+    total = throughput(0)
+    gain = total.against(throughput(1))
     latencies = np.array([record.wall_ms for record, _ in pairs])
     p50, p90, p99 = map(float, np.percentile(latencies, (50, 90, 99)))
     return Serving(
         users=users,
-        total_tok_per_s=total,
+        total_tok_per_s=total.factor,
         user_tok_per_s=float(1000 * sum(r.token_count for r, _ in pairs) / latencies.sum()),
         latency_p50_ms=p50,
         latency_p90_ms=p90,
         latency_p99_ms=p99,
-        total_speedup=total / base_total,
-        total_speedup_ci=Noise.of_mean(part - base_part).around_ratio(total / base_total),
+        total_speedup=gain.factor,
+        total_speedup_ci=gain.factor_ci,
     )

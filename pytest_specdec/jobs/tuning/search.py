@@ -8,7 +8,6 @@ from typing import Any
 
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.cell.result import cell_result
-from pytest_specdec.analysis.session.saving import Saving, session_saving
 from pytest_specdec.analysis.tuning import (
     Decision,
     Measured,
@@ -32,7 +31,6 @@ from pytest_specdec.suite import Cell
 
 _FIRST_SHARE, _CONFIRM_SHARE = 0.2, 0.4  # of the budget
 _MOST_AT_ONCE = 5  # new settings in one walk
-_FULL_DRAFTS = 0.8  # of k, on average, or something besides k decides their length
 
 
 @dataclass(kw_only=True)
@@ -201,33 +199,26 @@ class Tuner:
     def _try(self, cells: list[Cell], seconds: float) -> list[Arm]:
         """A setting that ran before comes first, and puts this walk on the scale of the others."""
         found, scale = self._walk(cells, "search", seconds), 1.0
-        baseline, turns = found[0][0].run, self._limits.turns
-        for cell, (arm, result) in zip(cells, found[1:], strict=True):
-            saving = None if result.is_at_fault else session_saving(turns, arm.run, baseline)
+        for cell, (_, result) in zip(cells, found[1:], strict=True):
+            saving = None if result.is_at_fault else result.session
             if saving and cell in self._speedups:
                 scale = self._speedups[cell] / saving.speedup
             elif saving:
                 self._speedups[cell] = scale * saving.speedup
-                self._keep_length(cell, result, _scaled(saving, scale))
+                if (drafter := self._drafter(cell)) and (measured := Measured.of(result, scale)):
+                    self._lengths[drafter].append(measured)
             elif result.is_at_fault:
                 self._speedups.pop(cell, None)
             self._standings[cell.id] = Standing(
-                cell.id, result.n, self._speedups.get(cell), _outcome(result, saving)
+                cell.id, result.n, self._speedups.get(cell), _outcome(result)
             )
         return [arm for arm, _ in found]
-
-    def _keep_length(self, cell: Cell, result: CellResult, saving: Saving) -> None:
-        drafter, k, figures = self._drafter(cell), result.k_effective, result.advised
-        if drafter and k and figures.tokens_per_round and figures.alpha_pooled:
-            drafted = (figures.tokens_per_round - 1) / figures.alpha_pooled
-            if _FULL_DRAFTS * k <= drafted <= k + 0.5:
-                self._lengths[drafter].append(Measured(k, figures.tokens_per_round, saving))
 
     def _confirm(self, cells: list[Cell]) -> Tuning:
         seconds = seconds_left() if self._present or cells else 0
         results = [result for _, result in self._walk([*self._present, *cells], "tune", seconds)]
         for result in results[1:]:
-            outcome = "confirmed" if result.is_sound else _outcome(result, result.session)
+            outcome = "confirmed" if result.is_sound else _outcome(result)
             outcome = (
                 "your setting" if result.entry.as_typed and not result.is_at_fault else outcome
             )
@@ -245,15 +236,11 @@ def _usual_k(cell: Cell) -> int:
     return 8 if isinstance(cell.axes.p_min, float) and cell.axes.p_min else 3
 
 
-def _scaled(saving: Saving, scale: float) -> Saving:
-    return replace(saving, decode_time_saved=1 - (1 - saving.decode_time_saved) / scale)
-
-
-def _outcome(result: CellResult, saving: Saving | None) -> str:
+def _outcome(result: CellResult) -> str:
     if result.lossless == "lossy":
         return "lossy"
     if result.is_at_fault:
         return str(result.reason or result.faults[0].message).partition("\n")[0]
-    if not saving:
+    if not result.session:
         return "its replies loop, or are too short"
     return "your setting" if result.entry.as_typed else "measured"

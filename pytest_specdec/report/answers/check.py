@@ -5,8 +5,8 @@ from itertools import starmap
 
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.outcomes import worst_of
-from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted, fastest, speedups
-from pytest_specdec.kinds import is_ngram
+from pytest_specdec.analysis.speed.cost_model import fastest
+from pytest_specdec.analysis.tuning import Measured, predicted_speedup
 from pytest_specdec.records import Asked, Finding
 from pytest_specdec.records.index import SIDES
 from pytest_specdec.registry import ANY_SERVER
@@ -29,7 +29,6 @@ from pytest_specdec.report.answers.cells import (
     looks_mismatched,
     nothing_drafted,
     pays_word,
-    round_cost,
     round_words,
     time_words,
 )
@@ -283,19 +282,13 @@ def _to_be_sure(cell: CellResult, asked: Asked) -> Step:
 
 
 def _better_k(cell: CellResult) -> str | None:
-    """If each drafted token costs the same, and is as likely to be right as the one before."""
-    own, k, flag = cell.advised, cell.k_effective, cell.config and cell.config.k_flag
-    if not (k and flag and own.tokens_per_round and own.alpha_pooled) or is_ngram(cell.entry.kind):
+    flag, measured = cell.config and cell.config.k_flag, Measured.of(cell)
+    if not (flag and measured):
         return None
-    if (own.tokens_per_round - 1) / own.alpha_pooled < 0.8 * k:  # p-min cuts its drafts short
-        return None
-    alpha = alpha_from_accepted(own.tokens_per_round - 1, k)
-    draft_cost = max(0.02, (round_cost(own) - 1) / k)
-    by_k = speedups(alpha, lambda size: 1 + draft_cost * size, range(1, k + 3))
+    by_k = {k: predicted_speedup(k, [measured]) for k in range(1, measured.k + 3)}
     best, speedup = fastest(by_k)
-    if speedup < _WORTH_TRYING * max(1, by_k[k]):
+    if speedup < _WORTH_TRYING * max(1, by_k[measured.k]):
         return None
-    decoding = (1 - (own.prefill_share or 0)) * (1 - (own.decode_time_saved or 0))
-    more = decoding * (1 - by_k[k] / speedup)
+    more = 1 / by_k[measured.k] - 1 / speedup
     gain = f"may save {more:.0%} more" if cell.pays == "pass" else "may pay"
     return f"Try {flag} {best}, which {gain}."

@@ -70,23 +70,17 @@ def gate_answer(gate: GateResult, asked: Asked) -> Answer:
     )
 
 
-def _telling_figure(cell: GateCell) -> tuple[str, float | None, Interval | None]:
-    """The one that failed or is in doubt, with its interval. Below 0 is worse."""
-    if cell.cause == "acceptance":
-        return "tokens per round", cell.tokens_per_round_change, cell.tokens_per_round_change_ci
-    if cell.cause == "threads":
-        return "speed with all threads", cell.threads_change, cell.threads_change_ci
+def _decisive_change(cell: GateCell) -> tuple[str, float | None, Interval | None]:
+    """The one that failed, or is most in doubt."""
     prefill = cell.prefill_change_ci
     is_in_doubt = (
         cell.verdict == "inconclusive" and prefill and prefill[0] < (cell.change_ci or (0,))[0]
     )
-    if cell.cause == "prefill" or is_in_doubt:
-        return "prefill speed", cell.prefill_change, prefill
-    return "decoding speed" if cell.metric == "tok/s" else cell.metric, cell.change, cell.change_ci
+    return cell.change_for("prefill" if is_in_doubt else cell.cause)
 
 
 def _bar(cell: GateCell) -> Bar:
-    name, change, interval = _telling_figure(cell)
+    name, change, interval = _decisive_change(cell)
     if cell.cause in _NOT_OF_SPEED:
         change, interval = None, None
     word = f"{cell.verdict} ({cell.cause})" if cell.cause else cell.verdict
@@ -122,7 +116,7 @@ def _what_is_worse(cell: GateCell) -> str:
         return f"{CAUSES[cell.cause]}. {fault_headline(faults[0])}"
     if cell.cause == "broken" and cell.notes:
         return f"{CAUSES[cell.cause]}. {brief(cell.notes[0])}"
-    name, change, interval = _telling_figure(cell)
+    name, change, interval = _decisive_change(cell)
     if change is None or cell.cause in _NOT_OF_SPEED:
         return f"{CAUSES[str(cell.cause)]}."
     return f"{name} changed by {estimate(change, interval, '+.1%')}: {CAUSES[str(cell.cause)]}."
@@ -130,7 +124,7 @@ def _what_is_worse(cell: GateCell) -> str:
 
 def _doubt(cell: GateCell, tolerance: float) -> str:
     """An estimate that is past the tolerance comes first, though its interval isn't."""
-    name, change, interval = _telling_figure(cell)
+    name, change, interval = _decisive_change(cell)
     if change is not None and change < -tolerance:
         return f"The {name} seems to have changed by {estimate(change, interval, '+.1%')}"
     if interval and interval[0] < -tolerance:
