@@ -263,16 +263,16 @@ class NamesBuilds(Protocol):
 class Repeats(Protocol):
     """That unlocks the scripts that show a fault again."""
 
-    def script_of(self, config: RunConfig, requests: Sequence[Request], title: str) -> str:
-        """A shell script that sends the last request to a fresh server, and then all of them."""
+    def script_of(
+        self, config: RunConfig, requests: Sequence[Request], title: str, portable: bool = False
+    ) -> str:
+        """A shell script that sends the last request to a fresh server, and then all of them.
 
-    def greedy_request(self, ids: list[int], max_tokens: int) -> dict[str, Any]: ...
+        `portable` leaves this machine's folders out.
+        """
 
     def what_to_compare(self, cause: str) -> str:
-        """In the replies to that request, for a gate's cause."""
-
-    def how_to_repeat(self, config: RunConfig, body: str, portable: bool = False) -> str:
-        """A shell script that starts the run's server and posts `body`, which may be @file."""
+        """In the replies to its last request, for a gate's cause."""
 
 
 def needed(owner: object, ability: Callable[[], _T], what: str) -> _T:

@@ -10,7 +10,7 @@ import pandas as pd
 from pytest_specdec.errors import SpecdecError, SuiteError, disk_trouble_explained
 from pytest_specdec.jobs.job import Options, open_job
 from pytest_specdec.jobs.publish import conclude_run, read_summary
-from pytest_specdec.jobs.session import measure_all
+from pytest_specdec.jobs.selected_cells import measure_all
 from pytest_specdec.report.exports import frames
 from pytest_specdec.store import LocalFiles, Store
 from pytest_specdec.suite import cells_of

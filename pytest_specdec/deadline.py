@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # So that a request which is nearly done isn't lost, and the report still has its time.
 _GRACE_SHARE, _GRACE_S = 0.04, 2.5
 
 _end = _cut_off = math.inf
+Countdown = Callable[[], float]  # gives the seconds that are left
 
 
 class OutOfTime(BaseException):
@@ -39,3 +40,14 @@ def longest_wait() -> float:
     if (seconds := _cut_off - time.monotonic()) <= 0:
         raise OutOfTime
     return seconds
+
+
+def countdown(seconds: float) -> Countdown:
+    """For a step's own share of the time. Unlike the deadline, it cuts nothing off."""
+    end = time.monotonic() + seconds
+    return lambda: end - time.monotonic()
+
+
+def keeping(seconds: float, left: Countdown) -> Countdown:
+    """What is left, with so much kept back for later."""
+    return lambda: left() - seconds

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from pytest_specdec.kinds import Kind
 from pytest_specdec.machine.device import Device, Memory
-from pytest_specdec.records import Finding, Hardware, ModelFile, Reply
+from pytest_specdec.records import Finding, Hardware, ModelFile, Reply, RunConfig
 from pytest_specdec.records.runs import UNIDENTIFIED
 
 if TYPE_CHECKING:
@@ -42,6 +42,11 @@ class Request:
     cancelled: bool = False  # the client hangs up after a few tokens
     slot: int | None = None  # or the server chooses
     idle_s: float = 0  # sent once the server has gone to sleep, which it does after so long
+
+
+def at_temperature_0(ids: list[int], config: RunConfig) -> Request:
+    """As that run would send it, with the server's other samplers."""
+    return Request(ids=ids, max_tokens=config.decoding["max_tokens"], sampling={"temperature": 0})
 
 
 class Endpoint(Protocol):

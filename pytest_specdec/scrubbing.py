@@ -1,4 +1,4 @@
-"""Take the words that `keys` hides out of what a server prints."""
+"""Take the words that `masking` hides out of what a server prints."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from pytest_specdec import keys
+from pytest_specdec import masking
 from pytest_specdec.known import fits
 from pytest_specdec.shell import without_home
 
@@ -26,28 +26,28 @@ class Secrets:
         environment: Mapping[str, str],
         typed: Mapping[str, str] | None = None,
         folder: Path = Path(),
-        key_variable: str = keys.API_KEY,
+        key_variable: str = masking.API_KEY,
     ) -> None:
         found: list[tuple[str, str]] = []
 
         def collect(variable: str, value: str) -> str:
             found.append((variable, value))
-            return keys.HIDDEN
+            return masking.HIDDEN
 
         typed = typed or {}
         inherited: set[str] = set()  # any value in the user's environment may be a secret
         for name, value in {**environment, **typed}.items():
-            if name in typed or keys.is_credential(name) or keys.matters(name):
-                keys.shown_value(name, value, collect)
+            if name in typed or masking.is_credential(name) or masking.matters(name):
+                masking.shown_value(name, value, collect)
             elif len(value) >= _SHORTEST_PART and not os.path.exists(value):  # noqa: PTH110
                 inherited.add(value)
-        shown = " ".join(keys.masked(words, collect))
+        shown = " ".join(masking.masked(words, collect))
         for name, path in [*environment.items(), *pairwise(words)]:
-            if any(fits(known.key_files, name) for known in keys.servers()):
-                found += [(keys.API_KEY, key) for key in _keys_in(folder / path)]
+            if any(fits(known.key_files, name) for known in masking.servers()):
+                found += [(masking.API_KEY, key) for key in _keys_in(folder / path)]
         api_keys = [value for name, value in found if name == key_variable]
         self.api_key = api_keys[-1] if api_keys else None  # a flag comes after its variable
-        if self.api_key and key_variable == keys.API_KEY:  # which may list several
+        if self.api_key and key_variable == masking.API_KEY:  # which may list several
             self.api_key = self.api_key.split(",")[0].strip()
 
         values = {own for _, value in found for own in _with_its_parts(value)}
@@ -57,14 +57,14 @@ class Secrets:
 
     def scrubbed(self, text: str) -> str:
         """For a log, in which a script may also print commands and variables of its own."""
-        text = _TRACED_COMMAND.sub(lambda line: line[1] + keys.shown_script(line[2]), text)
-        text = _VARIABLE.sub(lambda own: f"{own[1]}={keys.shown_value(own[1], own[2])}", text)
+        text = _TRACED_COMMAND.sub(lambda line: line[1] + masking.shown_script(line[2]), text)
+        text = _VARIABLE.sub(lambda own: f"{own[1]}={masking.shown_value(own[1], own[2])}", text)
         return self.without_values(text)
 
     def without_values(self, text: str) -> str:
         for pattern in self._patterns:
-            text = pattern.sub(keys.HIDDEN, text)
-        return without_home(keys.shown_urls(text))
+            text = pattern.sub(masking.HIDDEN, text)
+        return without_home(masking.shown_urls(text))
 
 
 def _with_its_parts(value: str) -> list[str]:

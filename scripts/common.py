@@ -11,7 +11,7 @@ from pytest_specdec.engines.llamacpp.locate import find_build, find_quantizer
 from pytest_specdec.engines.llamacpp.models.source import ModelSource
 from pytest_specdec.jobs.job import Options, open_job, scratch_job
 from pytest_specdec.jobs.publish import conclude_run
-from pytest_specdec.jobs.session import Session
+from pytest_specdec.jobs.selected_cells import SelectedCells
 from pytest_specdec.suite import cells_of, parse_suite
 from pytest_specdec.suite.cells import ModelRef
 from tests.support.lab import Lab
@@ -49,11 +49,11 @@ def run(suite, campaign, **options):
         options = Options(**{"server": SERVER, "out": Path(folder)} | options)
         cells = cells_of(suite, campaign)
         with open_job(suite, options) as job:
-            session = Session(job, cells)
-            session.prepare(announce=False)
+            selected = SelectedCells(job, cells)
+            selected.prepare(announce=False)
             started = time.perf_counter()
             for cell in cells:
-                session.result(cell)
+                selected.result(cell)
             seconds = time.perf_counter() - started
             return conclude_run(suite, options)[0], seconds
 
@@ -73,12 +73,11 @@ def scratch_lab():
 
 @contextmanager
 def started(suite, prompts=()):
-    """The session, the arm of the suite's last cell, and that arm's running server."""
+    """The job, the arm of the suite's last cell, and that arm's running server."""
     cells = cells_of(suite, "final")
     with scratch_job(suite, Options(server=SERVER)) as job:
-        session = Session(job, cells)
-        arm = session.planner.arm(cells[-1], prompts)
+        arm = job.planner.arm(cells[-1], prompts)
         try:
-            yield session, arm, session.rig.pool.start(arm, "")
+            yield job, arm, job.rig.pool.start(arm)
         finally:
-            session.rig.pool.close()
+            job.rig.pool.close()

@@ -12,7 +12,6 @@ import numpy as np
 from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.measure.requests import Requests
-from pytest_specdec.measure.servers import Supervisor
 from pytest_specdec.measure.timer import Timer
 from pytest_specdec.prompts.prompt import cycle_from
 from pytest_specdec.report.tables.table import estimate
@@ -34,12 +33,12 @@ def ask(url, prompt, **settings):
     return timings, spent - timings["prompt_ms"] - timings["predicted_ms"]
 
 
-def harness(session, arm, url, prompts):
-    timer, requests = Timer(Supervisor(session.rig.pool)), Requests(arm.cell.setup, str)
+def harness(job, arm, url, prompts):
+    timer, requests = Timer(job.rig.pool), Requests(arm.cell.setup, str)
 
     def ours(prompt):
         (record,) = timer.time(arm, requests, [prompt], "")
-        session.planner.store.add(arm.run, record)
+        job.store.add(arm.run, record)
         return record.tok_per_s
 
     def bare(prompt, stream):
@@ -70,11 +69,9 @@ def recorder(url, prompts):
 if __name__ == "__main__":
     target = {"name": "smol", **smol("135M"), "args": "--ignore-eos"}
     suite = suite_of(target=target, decoding={"max_tokens": TOKENS}, prompts={"max_chars": 200})
-    with started(suite) as (session, arm, server):
+    with started(suite) as (job, arm, server):
         words = server.endpoint.processes()[0].cmdline()
         url = f"http://127.0.0.1:{words[words.index('--port') + 1]}"
-        prompts = cycle_from(
-            session.prompts.of(arm.cell.setup).prompts, 0, int([*sys.argv, 150][1])
-        )
-        harness(session, arm, url, prompts)
+        prompts = cycle_from(job.prompts.of(arm.cell.setup).prompts, 0, int([*sys.argv, 150][1]))
+        harness(job, arm, url, prompts)
         recorder(url, prompts[:50])

@@ -69,6 +69,11 @@ class Summary:
         return worst([*found, self.gate.outcome] if self.gate and is_gated else found)
 
     @property
+    def is_an_empty_gate(self) -> bool:
+        is_gate = any(cell.entry.gate for cell in self.cells)
+        return is_gate and self.outcome is Outcome.NOT_MEASURED
+
+    @property
     def _judged(self) -> list[CellResult]:
         tuned = [cell for decision in self.decisions for cell in decision.judged]
         others = (cell for cell in self.cells if cell.entry.campaign not in ("search", "tune"))

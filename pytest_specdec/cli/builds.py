@@ -78,7 +78,7 @@ def gate(
     """
     from pytest_specdec.jobs.job import Options, open_job
     from pytest_specdec.jobs.publish import conclude_run
-    from pytest_specdec.jobs.session import Session
+    from pytest_specdec.jobs.selected_cells import SelectedCells
 
     if strict and no_strict:
         raise click.UsageError("Give --strict or --no-strict, and not both.")
@@ -102,19 +102,19 @@ def gate(
     settings = common.with_seed(settings, seed)
     cells = common.chosen_cells(settings, ["regression"], words)
     with open_job(settings, options) as job:
-        session = Session(job, cells)
+        selected = SelectedCells(job, cells)
         try:
             if bisect_run:
-                session.planner.prepares.locate()
+                job.planner.prepares.locate()
         except UnreachableError:
             raise  # a rate limit says nothing about the build
         except BuildError as error:
             click.echo(inert(f"Skipping this build: {error}"), err=True)
             raise SystemExit(SKIP) from error
-        session.prepare()
+        selected.prepare()
         with common.reported_if_stopped(settings, options):
-            for cell in filter(session.is_gated, with_baselines(cells)):
-                session.verdict(cell)
+            for cell in filter(selected.is_gated, with_baselines(cells)):
+                selected.verdict(cell)
         job.screen.status("specdec: writing the report")
         summary, text = conclude_run(settings, options)
     click.echo(text)

@@ -18,7 +18,7 @@ from pytest_specdec.errors import (
     advising_on,
     explained,
 )
-from pytest_specdec.keys import hidden, shown_option, without_credentials
+from pytest_specdec.masking import hidden, shown_option, without_credentials
 from pytest_specdec.records import Asked
 from pytest_specdec.screen import Terminal, logged_to
 from pytest_specdec.shell import inert, short_path

@@ -64,7 +64,7 @@ def check(
     """
     from pytest_specdec.jobs.job import Options
     from pytest_specdec.jobs.publish import measure_and_conclude
-    from pytest_specdec.jobs.session import measure_all
+    from pytest_specdec.jobs.selected_cells import measure_all
     from pytest_specdec.suite import cells_of
 
     if not (target := sources.target_from(given)):

@@ -119,9 +119,8 @@ def doctor(
 ) -> None:
     """Check a suite against the build and this machine. Exits 1 on a problem."""
     from pytest_specdec.jobs.doctor import Doctor, diagnosis_text
-    from pytest_specdec.jobs.doctor import headroom as headroom_of
+    from pytest_specdec.jobs.headroom import headroom as headroom_of
     from pytest_specdec.jobs.job import Options, scratch_job
-    from pytest_specdec.jobs.session import Session
 
     own = sources.target_from(options)
     settings = (
@@ -132,15 +131,13 @@ def doctor(
     cells = with_baselines(common.chosen_cells(settings, showing("overview"), words))
     counts: Counter[str] = Counter()
     with scratch_job(settings, Options(**options)) as job:
-        session = Session(job, cells)
         if headroom:
             baselines = [cell for cell in cells if cell.is_baseline and not cell.absent]
             alone = list({cell.setup.name: cell for cell in baselines}.values())
             for cell in alone or cells[1:2]:
-                click.echo(headroom_of(session, cell, 1 / max(1, len(alone))) + "\n")
+                click.echo(headroom_of(job, cell, 1 / max(1, len(alone))) + "\n")
             return
-        doctor = Doctor(session.planner, session.prompts, session.rig)
-        for finding in doctor.examine(cells, download, hashes):
+        for finding in Doctor(job).examine(cells, download, hashes):
             counts[finding.level] += 1
             click.echo(diagnosis_text(finding))
     click.echo(f"\nProblems: {counts['problem']}. Warnings: {counts['warning']}.")

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from pytest_specdec.keys import hidden, model_named_in
 from pytest_specdec.known import RUNNER
 from pytest_specdec.machine.running_command import running_command
 from pytest_specdec.machine.running_servers import names_any_server
+from pytest_specdec.masking import hidden, model_named_in
 from pytest_specdec.screen import Terminal
 from pytest_specdec.shell import command_line, slug, split_words
 from pytest_specdec.suite import Suite, parse_suite

@@ -1,16 +1,16 @@
 """Find the first build on which one cell got worse, and write the bug report."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pytest_specdec.abilities import NamesBuilds, Repeats, needed, preparation
+from pytest_specdec.abilities import NamesBuilds, Repeats, needed
 from pytest_specdec.analysis.change.gate_rule import GateCell
+from pytest_specdec.engine import at_temperature_0
 from pytest_specdec.errors import BuildError, UnreachableError
-from pytest_specdec.jobs.gate import Side
-from pytest_specdec.jobs.job import Job, engine_for, planner_for
-from pytest_specdec.jobs.session import Session
+from pytest_specdec.jobs.gate import GroupGate, Side
+from pytest_specdec.jobs.job import Job
+from pytest_specdec.jobs.selected_cells import SelectedCells
 from pytest_specdec.records import GateRule, RunConfig
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_module
 from pytest_specdec.report.answers.gate import gate_sentence
@@ -59,25 +59,25 @@ def builds_between(good: str, bad: str, engine: str = DEFAULT_ENGINE) -> list[st
 def bisect(job: Job, cells: Sequence[Cell], builds: Sequence[str]) -> Bisection | None:
     """`job` has the ends as its --against and --server. None if they don't differ clearly."""
     say = job.screen.say
-    session = Session(job, cells)
-    session.prepare()
-    assert session.sides and isinstance(session.sides[0], Side)
-    regressed = [cell for cell in cells if session.verdict(cell).verdict == "regressed"]
+    ends = SelectedCells(job, cells)
+    ends.prepare()
+    assert ends.sides and isinstance(ends.sides[0], Side)
+    regressed = [cell for cell in cells if ends.verdict(cell).verdict == "regressed"]
     if not regressed:
         for cell in cells:
-            say(gate_sentence(session.verdict(cell)))
+            say(gate_sentence(ends.verdict(cell)))
         return None
-    cell = min(regressed, key=lambda cell: _weight(session.verdict(cell)))
-    fault = session.verdict(cell)
+    cell = min(regressed, key=lambda cell: _weight(ends.verdict(cell)))
+    fault = ends.verdict(cell)
     say(f"specdec: following {cell.id} ({fault.cause})")
     found = Bisection(cell=cell, fault=fault, last_good=builds[0], first_bad=builds[-1])
-    found.config = session.result(cell).config
-    found.prompt = session.gates[cell].plainest_prompt(cell)
+    found.config = ends.result(cell).config
+    found.prompt = ends.gates[cell].plainest_prompt(cell)
     low, high, skipped = 0, len(builds) - 1, set[int]()
     while untried := [index for index in range(low + 1, high) if index not in skipped]:
         index = min(untried, key=lambda index: abs(2 * index - low - high))
         try:
-            step, config = _try(job, session, session.sides[0], builds[index], cell, fault)
+            step, config = _try(job, ends.sides[0], builds[index], cell, fault)
         except KeyboardInterrupt:
             found.stopped = True
             break
@@ -100,19 +100,19 @@ def _weight(cell: GateCell) -> float:
 
 
 def _try(
-    job: Job, session: Session, good: Side, spec: str, cell: Cell, fault: GateCell
+    job: Job, good: Side, spec: str, cell: Cell, fault: GateCell
 ) -> tuple[Step, RunConfig | None]:
     """Gate one build against the good end, until it is placed or its budget is spent."""
-    engine = engine_for(job, spec)
+    planner = job.planner_for(spec, job.suite.gate.new_args)
     try:
-        preparation(engine).locate()
+        planner.prepares.locate()
     except UnreachableError:
         raise  # a rate limit says nothing about the build
     except BuildError as error:
         return Step(spec, "skipped", str(error)), None
     cells = list(dict.fromkeys([cell.baseline, cell]))
-    side = Side("new", planner_for(job, engine, job.suite.gate.new_args))
-    gate = session.gate(cells, good, side, GateRule(cells=len(cells), sequential=False))
+    rule = GateRule(cells=len(cells), sequential=False)
+    gate = GroupGate(job, cells, good, Side("new", planner), rule)
 
     def is_open(seen: GateCell) -> bool:
         is_running = seen.id == cell.id and seen.cause != "broken" and seen.launches > 0
@@ -224,8 +224,8 @@ def _how_to_see_it(found: Bisection) -> list[str]:
     config = found.config
     if not (config and isinstance(engine := engine_module(config.engine), Repeats)):
         return []
-    request = engine.greedy_request(found.prompt, config.decoding["max_tokens"])
-    commands = engine.how_to_repeat(config, json.dumps(request, separators=(",", ":")), True)
+    request = at_temperature_0(found.prompt, config)
+    commands = engine.script_of(config, [request], "One server, one request.", portable=True)
     machine = config.hardware
     facts = [f"{machine.system}, {machine.cpu}, {', '.join(machine.gpus) or 'no GPU'}"]
     facts += [f"{file.name}: SHA-256 {file.sha256}" for file in (*config.target, *config.draft)]

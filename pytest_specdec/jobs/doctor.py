@@ -1,4 +1,4 @@
-"""Check a suite against the build and the machine, and tell what any drafter could gain."""
+"""Check a suite against the build and the machine."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,36 +8,26 @@ from pathlib import Path
 
 from pytest_specdec.abilities import Diagnosis
 from pytest_specdec.analysis.faults.findings import BASELINE_DRAFTS, may_draft_nothing
-from pytest_specdec.analysis.speed.cost_model import fastest, speedups
 from pytest_specdec.errors import ModelError, PromptError, RequestError, SpecdecError, SuiteError
-from pytest_specdec.jobs.session import Session
+from pytest_specdec.jobs.job import Job
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.pass_costs import pass_costs
 from pytest_specdec.measure.requests import Requests
-from pytest_specdec.measure.rig import Rig
-from pytest_specdec.measure.servers import Server, Supervisor
+from pytest_specdec.measure.servers import Server
 from pytest_specdec.plan.forecast import forecast
-from pytest_specdec.plan.planner import Planner
-from pytest_specdec.plan.prompts import PromptSource
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.report.answers.cells import MISMATCH_BELOW
 from pytest_specdec.report.answers.warnings import unused_gpu, unused_vectors
-from pytest_specdec.report.render.terminal import shown, wrapped
-from pytest_specdec.report.tables.table import table
+from pytest_specdec.report.render.terminal import wrapped
 from pytest_specdec.suite import Cell
 
 _TRIAL = Prompt(id="trial", messages=(("user", "Count from one to twenty in words: one, two,"),))
 _TRIAL_TOKENS = 32
 _TEMPLATE_TOKENS = 256  # at most
-_SECONDS = 25
-_DRAFT_LENGTHS = (1, 2, 3, 4, 6, 8, 16)
-_GOOD_DRAFTER = 0.75  # the chance that each of its tokens is right
-_WORTH_IT = 1.15
 
 
 class Doctor:
-    def __init__(self, planner: Planner, prompts: PromptSource, rig: Rig) -> None:
-        self._planner, self._prompts, self._rig = planner, prompts, rig
+    def __init__(self, job: Job) -> None:
+        self._planner, self._prompts, self._rig = job.planner, job.prompts, job.rig
 
     def examine(
         self, cells: Sequence[Cell], download: bool, hashes: Path | None
@@ -61,7 +51,7 @@ class Doctor:
             if cell.absent:
                 yield Diagnosis("ok", f"{cell.id} is absent, as the suite says.")
             elif why:
-                remedy = "Use a newer build (github:latest), or remove the drafter."
+                remedy = "Use a newer build, or remove the drafter."
                 yield Diagnosis("warning", f"{cell.drafter} will be absent: {why}. {remedy}")
             else:
                 runnable.append(cell)
@@ -126,9 +116,9 @@ class Doctor:
         for cell in chosen.values():
             arm = self._planner.arm(cell, [])
             own = [other for other in cells if other.setup.name == cell.setup.name]
-            with self._rig.reserved(arm.device, cell.setup, self._planner.session):
+            with self._rig.reserved(arm.device, cell.setup):
                 try:
-                    found = Supervisor(self._rig.pool).attempt(arm, partial(self._try, arm, own))
+                    found = self._rig.pool.attempt(arm, partial(self._try, arm, own))
                 except RequestError as error:
                     remedy = "Use another build or file, or change the cell's `args`."
                     text = f"{cell.id}: {error}\n{remedy}"
@@ -210,35 +200,3 @@ def _read_hashes(path: Path) -> dict[str, str]:
 
 def diagnosis_text(found: Diagnosis) -> str:
     return wrapped(found.text, f"{found.level}: ")
-
-
-def headroom(session: Session, baseline: Cell, share: float = 1) -> str:
-    arm, rig = session.planner.arm(baseline, []), session.rig
-    with rig.reserved(arm.device, baseline.setup, session.planner.session):
-        try:
-            ms = pass_costs(rig.pool, arm, [k + 1 for k in _DRAFT_LENGTHS], _SECONDS * share).ms
-        except RequestError as error:
-            raise SpecdecError(f"{baseline.id}: {error}") from error
-    if not (costs := {size - 1: ms[size] / ms[1] for size in ms if size > 1}):
-        raise SpecdecError(f"{baseline.id} keeps no prompt cache, which this needs. Turn it on.")
-    best_k, most = fastest(speedups(1, costs.__getitem__, costs))
-    usual_k, likely = fastest(speedups(_GOOD_DRAFTER, costs.__getitem__, costs))
-    verdict = "may be worth it" if likely >= _WORTH_IT else "is hardly worth it"
-    answer = (
-        f"{baseline.setup.name}: a drafter {verdict}. One that costs nothing and is always right "
-        f"would decode {most:.1f} times as fast, at k = {best_k}. Right three "
-        f"times in four, it would give {likely:.1f}, at k = {usual_k}."
-    )
-    rows = table(
-        "",
-        "",
-        costs,
-        [
-            ("k", "d", lambda k: k),
-            ("cost of a check", ".2f", lambda k: costs[k]),
-            ("best speedup", ".2f", lambda k: (k + 1) / costs[k]),
-            ("α needed", ".2f", lambda k: (costs[k] - 1) / k),
-        ],
-        "A cost is in plain tokens. These are bounds: a real drafter's own time comes on top.",
-    )
-    return f"{wrapped(answer)}\n\n{shown(rows)}"

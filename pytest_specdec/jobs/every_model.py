@@ -4,7 +4,7 @@ from functools import partial
 
 from pytest_specdec.errors import SuiteError, WhichModelError
 from pytest_specdec.jobs.baselines import holds_results
-from pytest_specdec.jobs.job import Options, engine_for, planner_for, scratch_job
+from pytest_specdec.jobs.job import Options, scratch_job
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.suite import Suite, cells_of, parse_suite
 
@@ -19,7 +19,7 @@ def models_in(file: dict[str, str], options: Options) -> tuple[list[str], dict[s
     has_old_build = options.against and not holds_results(options.root / options.against)
     builds = [options.against, options.server] if has_old_build else [options.server]
     with scratch_job(_suite_of(file, _NO_MODEL, options), options) as job:
-        planners = [planner_for(job, engine_for(job, build)) for build in builds]
+        planners = [job.planner_for(build) for build in builds]
         refusal_of = partial(_refusal, planners, file, options)
         names, refusals = _listed(file, refusal_of(_NO_MODEL)), {}
         for number, name in enumerate(names, 1):

@@ -1,33 +1,28 @@
 """Run two builds side by side, or one against a stored baseline, until each cell is decided."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from pytest_specdec.abilities import preparation
 from pytest_specdec.analysis.cell.result import audited
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.change.gate_verdicts import gate_group
-from pytest_specdec.deadline import within
-from pytest_specdec.engine import Engine
+from pytest_specdec.deadline import countdown, within
 from pytest_specdec.errors import BrokenBuildError, SuiteError, remedy
 from pytest_specdec.jobs.baselines import AGAINST, holds_results, read_baseline
-from pytest_specdec.jobs.job import Job, engine_for, planner_for
+from pytest_specdec.jobs.job import Job
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import measure
-from pytest_specdec.measure.rig import Rig
 from pytest_specdec.measure.sequence.moves import Length
 from pytest_specdec.measure.stop_rules.decided import UntilDecided
-from pytest_specdec.plan.entries import Entries, concluded
+from pytest_specdec.plan.entries import concluded
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Entry, GateRule, Run, StoredBaseline
 from pytest_specdec.records.pairs import paired, usable
 from pytest_specdec.suite import Cell, cells_of
-from pytest_specdec.suite.schema import Gate
 
 _SEQUENCE_SHARE, _FOLLOW_UP_SHARE = 0.45, 0.35  # of the budget, at the most
 
@@ -38,13 +33,13 @@ class Side:
     planner: Planner | BrokenBuildError
 
 
-def new_side(job: Job, engine: Engine) -> Side:
+def new_side(job: Job) -> Side:
     """A new build that doesn't run is a finding, not a mistake in the options."""
     try:
-        preparation(engine).locate()
+        job.planner.prepares.locate()
     except BrokenBuildError as error:
         return Side("new", error)
-    return Side("new", planner_for(job, engine, job.suite.gate.new_args))
+    return Side("new", replace(job.planner, args=job.suite.gate.new_args))
 
 
 def old_side(job: Job) -> Side | StoredBaseline:
@@ -55,9 +50,9 @@ def old_side(job: Job) -> Side | StoredBaseline:
             "github:b8646), or a stored results folder."
         )
     if not holds_results(place := job.options.root / Path(against).expanduser()):
-        engine = engine_for(job, against)
-        preparation(engine).locate()
-        return Side("old", planner_for(job, engine, job.suite.gate.old_args))
+        planner = job.planner_for(against, job.suite.gate.old_args)
+        planner.prepares.locate()
+        return Side("old", planner)
     stored = read_baseline(place)
     current = {cell.id for cell in cells_of(job.suite, "regression")}
     return replace(stored, dropped=[cell.id for cell in stored.cells if cell.id not in current])
@@ -67,18 +62,13 @@ class GroupGate:
     """One baseline and its cells, on each side."""
 
     def __init__(
-        self,
-        cells: Sequence[Cell],
-        prompts: list[Prompt],
-        old: Side | StoredBaseline,
-        new: Side,
-        rule: GateRule,
-        settings: Gate,
-        entries: Entries,
-        rig: Rig,
+        self, job: Job, cells: Sequence[Cell], old: Side | StoredBaseline, new: Side, rule: GateRule
     ) -> None:
-        self._cells, self._prompts, self._rule, self._settings = cells, prompts, rule, settings
-        self._index, self._rig = entries, rig
+        self._job, self._cells, self._settings = job, cells, job.suite.gate
+        self._prompts = job.prompts.of(cells[0].setup).prompts
+        self.rule = replace(
+            rule, tolerance=self._settings.tolerance, max_launches=self._settings.launches
+        )
         self._stored = old if isinstance(old, StoredBaseline) else None
         self._sides = [old, new] if isinstance(old, Side) else [new]
         self._arms: list[tuple[Entry, Arm]] = []
@@ -102,17 +92,16 @@ class GroupGate:
         """It plans for `seconds`. Where other groups follow, it may overrun up to `deadline_s`."""
         self._set_up()
         if self._arms:
-            entry, arm = self._arms[0]
-            reserved = self._rig.reserved(arm.device, arm.cell.setup, entry.session)
+            arm = self._arms[0][1]
+            reserved = self._job.rig.reserved(arm.device, arm.cell.setup)
             with reserved, within(seconds if deadline_s is None else deadline_s):
-                started = time.monotonic()
+                left = countdown(seconds)
                 if hunts:
                     self._hunt(seconds)
-                left = started + seconds - time.monotonic()
-                self._launch_until_decided(left, is_open, checks_threads)
-                self.seconds_spent = time.monotonic() - started
+                self._launch_until_decided(left(), is_open, checks_threads)
+                self.seconds_spent = seconds - left()
         for entry, arm in self._arms:
-            self._index.conclude(entry, arm)
+            self._job.entries.conclude(entry, arm)
         return self._judge(finished=True)
 
     def _hunt(self, seconds: float) -> None:
@@ -125,7 +114,7 @@ class GroupGate:
         hunted = [arm for arm in compared if arm.cell.speculation] or compared
         length = Length.LONG if self._settings.health else Length.USUAL
         for arm in hunted:
-            hunt = self._rig.hunt(arm, others[arm.cell.id], length, self._prompts)
+            hunt = self._job.rig.hunt(arm, others[arm.cell.id], length, self._prompts)
             hunt.run(
                 _SEQUENCE_SHARE * seconds / len(hunted), _FOLLOW_UP_SHARE * seconds / len(hunted)
             )
@@ -133,11 +122,14 @@ class GroupGate:
     def _set_up(self) -> None:
         old_baseline = None
         if self._stored:
-            self._rig.pool.store.save(AGAINST, self._stored)
+            self._job.store.save(AGAINST, self._stored)
         for side in self._sides:
             baseline, planner = None, side.planner
             for cell in self._cells:
-                entry, arm = replace(self._index.of(cell), side=side.name, gate=self._rule), None
+                entry, arm = (
+                    replace(self._job.entries.of(cell), side=side.name, gate=self.rule),
+                    None,
+                )
                 if isinstance(planner, BrokenBuildError):
                     entry = replace(entry, state="failed", reason=str(planner))
                 elif reason := planner.why_absent(cell):
@@ -149,7 +141,7 @@ class GroupGate:
                         arm.stored_replies = then.replies
                     baseline, entry = baseline or arm, replace(entry, run=arm.run.name)
                     self._arms.append((entry, arm))
-                self._begun.append((self._index.save(entry), arm))
+                self._begun.append((self._job.entries.save(entry), arm))
             old_baseline = baseline
 
     def _comparable_prompts(self) -> list[Prompt]:
@@ -164,13 +156,13 @@ class GroupGate:
         def undecided() -> list[GateCell]:
             for entry, arm in self._arms:
                 if arm.failure:
-                    self._index.conclude(entry, arm)
+                    self._job.entries.conclude(entry, arm)
             cells = self._judge(finished=False)
             # The user's own command has one answer, which no more timing can take back.
             is_held = self._cells[-1].as_typed and cells[-1].verdict == "regressed"
             return [] if is_held else list(filter(is_open, cells))
 
-        group = self._group = self._rig.group([arm for _, arm in self._arms], self._prompts)
+        group = self._group = self._job.rig.group([arm for _, arm in self._arms], self._prompts)
         prompts = self._comparable_prompts()
         rule = UntilDecided(group, prompts, self._settings, seconds, undecided, checks_threads)
         measure(group, rule)

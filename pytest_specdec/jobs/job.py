@@ -9,9 +9,12 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from pytest_specdec.abilities import RecognisesServers
-from pytest_specdec.engine import Engine, EngineModule, Place
+from pytest_specdec.engine import EngineModule, Place
 from pytest_specdec.errors import StoreError, SuiteError, remedy
+from pytest_specdec.measure.rig import Rig
+from pytest_specdec.plan.entries import Entries
 from pytest_specdec.plan.planner import Planner
+from pytest_specdec.plan.prompts import PromptSource
 from pytest_specdec.records import Asked
 from pytest_specdec.registry import ANY_SERVER, engine_module, installed_engines
 from pytest_specdec.screen import Screen, Terminal
@@ -85,6 +88,43 @@ class Job:
                 return name
         return ANY_SERVER
 
+    @cached_property
+    def planner(self) -> Planner:
+        """For the build that the options name."""
+        return self.planner_for(self.options.server)
+
+    def planner_for(self, server: str | None, args: tuple[str, ...] = ()) -> Planner:
+        options = self.options
+        place = Place(
+            root=options.root,
+            data_dir=options.data_dir_for(self.suite),
+            worker=options.worker,
+            workers=options.workers,
+            earlier_builds=partial(_earlier_builds, self),
+            say=self.screen.say if options.worker == 0 else lambda _: None,
+        )
+        module: EngineModule = engine_module(self.engine_name)
+        return Planner(
+            engine=module.open_engine(server, self.suite, place),
+            engine_name=self.engine_name,
+            store=self.store,
+            session=options.session,
+            fresh=options.fresh,
+            args=args,
+        )
+
+    @cached_property
+    def prompts(self) -> PromptSource:
+        return PromptSource(self.suite, self.options.data_dir_for(self.suite))
+
+    @cached_property
+    def entries(self) -> Entries:
+        return Entries(self.suite, Index(self.store), self.options.session)
+
+    @cached_property
+    def rig(self) -> Rig:
+        return Rig(self.store, self.suite.measure, self.screen, self.options.session)
+
 
 @contextmanager
 def open_job(suite: Suite, options: Options) -> Iterator[Job]:
@@ -106,31 +146,6 @@ def scratch_job(suite: Suite, options: Options) -> Iterator[Job]:
         open_job(suite, replace(options, out=Path(folder))) as job,
     ):
         yield job
-
-
-def engine_for(job: Job, server: str | None) -> Engine:
-    suite, options = job.suite, job.options
-    place = Place(
-        root=options.root,
-        data_dir=options.data_dir_for(suite),
-        worker=options.worker,
-        workers=options.workers,
-        earlier_builds=partial(_earlier_builds, job),
-        say=job.screen.say if options.worker == 0 else lambda _: None,
-    )
-    module: EngineModule = engine_module(job.engine_name)
-    return module.open_engine(server, suite, place)
-
-
-def planner_for(job: Job, engine: Engine, args: tuple[str, ...] = ()) -> Planner:
-    return Planner(
-        engine=engine,
-        engine_name=job.engine_name,
-        store=job.store,
-        session=job.options.session,
-        fresh=job.options.fresh,
-        args=args,
-    )
 
 
 def _earlier_builds(job: Job) -> list[str]:

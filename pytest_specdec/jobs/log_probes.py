@@ -2,20 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pytest_specdec.analysis.session.counts import SHALLOW
-from pytest_specdec.deadline import seconds_left, within
+from pytest_specdec.deadline import Countdown, seconds_left, within
 from pytest_specdec.errors import SpecdecError
 from pytest_specdec.jobs.job import Options, scratch_job
-from pytest_specdec.jobs.session import Session
+from pytest_specdec.jobs.selected_cells import SelectedCells
 from pytest_specdec.measure.group import Group
-from pytest_specdec.measure.loop import Block, WayOfTiming, Work, measure, on_one_core, side_by_side
-from pytest_specdec.measure.stop_rules.session import can_share_a_core
+from pytest_specdec.measure.loop import Block, Work, measure
+from pytest_specdec.measure.stop_rules.session import ways_of_timing
 from pytest_specdec.prompts.conversations import filler
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records.pairs import Pair, on_one_clock, usable
@@ -29,23 +29,17 @@ _TASKS = (f"Repeat this code exactly, twice:\n{filler(250)}", "Write a long stor
 def probed(target: dict[str, Any], depths: Sequence[int], budget: float) -> list[Pair]:
     """Until the budget ends, or Ctrl-C."""
     suite = parse_suite({"name": "log", "target": target}, Path.cwd(), "check")
-    baseline, cell = cells = cells_of(suite, "final")
+    cells = cells_of(suite, "final")
     levels = _levels(min(depths), max(depths))
     prompts = [probe for level in levels for probe in level]
     with within(budget), scratch_job(suite, Options(budget=budget)) as job:
-        session = Session(job, cells)
-        planner = session.planner
-        session.prepare(announce=False)
-        if reason := planner.why_absent(cell):
+        SelectedCells(job, cells).prepare(announce=False)
+        if reason := job.planner.why_absent(cells[-1]):
             raise SpecdecError(f"Give the command that wrote the log, since {reason}.")
-        plain = planner.arm(baseline, prompts)
-        own = planner.arm(cell, prompts, reference=plain)
-        group = session.rig.group([plain, own], prompts)
-        session.rig.progress.remaining = 2 * len(prompts)
-        with (
-            suppress(KeyboardInterrupt),
-            session.rig.reserved(own.device, cell.setup, planner.session),
-        ):
+        _, own = arms = job.planner.arms(cells, prompts, purpose="log")
+        group = job.rig.group(arms, prompts)
+        job.rig.progress.remaining = 2 * len(prompts)
+        with suppress(KeyboardInterrupt), job.rig.reserved(own.device, own.cell.setup):
             measure(group, _until_probed(group, levels))
     if not (pairs := usable(on_one_clock(own.pairs()))):
         why = own.failure or next((f.message for f in own.run.failures), "no probe was answered")
@@ -74,19 +68,13 @@ def _probe(depth: int, number: int) -> Prompt:
 
 
 def _until_probed(group: Group, levels: list[list[Prompt]]) -> Iterator[Work]:
-    def blocks(left: Callable[[], float]) -> Iterator[Block]:
+    def blocks(left: Countdown) -> Iterator[Block]:
         for level in levels:
             began = time.monotonic()
             yield from ([probe] for probe in level if left() > 0)
             if time.monotonic() - began > left():  # the next would take longer still
                 return
 
-    def launch(timing: WayOfTiming) -> Work:
+    for timing in ways_of_timing(group):
         work = Work.for_all(group.cells, [], seconds_left(), timing)
-        return replace(work, choose=blocks, forks=False)
-
-    if can_share_a_core(group):
-        yield launch(on_one_core)
-        if not group.why_not_on_one_core:
-            return
-    yield launch(side_by_side)
+        yield replace(work, choose=blocks, forks=False)

@@ -5,26 +5,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_specdec.abilities import preparation
 from pytest_specdec.analysis.change.two_folders import Folder, compared
 from pytest_specdec.analysis.summary import GateResult, Summary, summarise
-from pytest_specdec.campaigns import CAMPAIGNS, showing
-from pytest_specdec.engine import Engine
-from pytest_specdec.errors import INTERRUPTED, NOTHING_KNOWN, SpecdecError, StoreError
+from pytest_specdec.campaigns import showing
+from pytest_specdec.errors import INTERRUPTED, NOTHING_KNOWN, StoreError
 from pytest_specdec.jobs.baselines import AGAINST
-from pytest_specdec.jobs.job import Job, Options, engine_for, open_job
-from pytest_specdec.plan.entries import definitions
-from pytest_specdec.records import Asked, Entry, GatePoint, RunConfig, StoredBaseline
+from pytest_specdec.jobs.job import Job, Options, open_job
+from pytest_specdec.jobs.outdated import drop_outdated
+from pytest_specdec.records import Asked, GatePoint, StoredBaseline
 from pytest_specdec.report.exports.ci import tell_github
 from pytest_specdec.report.printout import comparison_text, terminal_report
 from pytest_specdec.report.writing import write_comparison, write_reports
 from pytest_specdec.screen import Terminal
 from pytest_specdec.shell import short_path
 from pytest_specdec.store import Index, LocalFiles, Store
-from pytest_specdec.store.folder import damaged, entry_file
+from pytest_specdec.store.folder import damaged
 from pytest_specdec.store.migration import migrated_asked
-from pytest_specdec.suite import Cell, Suite
-from pytest_specdec.suite.grid import all_cells
+from pytest_specdec.suite import Suite
 
 HISTORY, _ASKED = "history.jsonl", "cells/asked.jsonl"
 
@@ -42,16 +39,6 @@ def read_summary(folder: Path) -> Summary:
         raise damaged(AGAINST)
     asked = {own.session: migrated_asked(own) for own in store.read_lines(_ASKED, Asked)[0]}
     return replace(summarise(entries, store.needed_run, stored), asked=asked)
-
-
-def save_asked(suite: Suite, options: Options) -> None:
-    folder = options.folder_for(suite)
-    typed = folder.relative_to(options.root) if folder.is_relative_to(options.root) else folder
-    budget = options.budget or (suite.gate.budget if options.against else None)
-    asked = replace(
-        options.asked, budget=budget, folder=short_path(str(typed)), session=options.session
-    )
-    Store(LocalFiles(folder)).append_line(_ASKED, asked)
 
 
 def publish(folder: Path, history: Path | None = None) -> Summary:
@@ -91,13 +78,25 @@ def _history(gate: GateResult, suite: str, path: Path, private: bool) -> list[Ga
     return points
 
 
+def publish_run(job: Job) -> Summary | None:
+    """None if the run got to no cell at all."""
+    if not drop_outdated(job):
+        return None
+    options, folder = job.options, job.options.folder_for(job.suite)
+    typed = folder.relative_to(options.root) if folder.is_relative_to(options.root) else folder
+    budget = options.budget or (job.suite.gate.budget if options.against else None)
+    asked = replace(
+        options.asked, budget=budget, folder=short_path(str(typed)), session=options.session
+    )
+    job.store.append_line(_ASKED, asked)
+    return publish(folder, options.history and options.root / options.history)
+
+
 def conclude_run(suite: Suite, options: Options) -> tuple[Summary | None, str | None]:
     """Publish after a run. Returns the summary of this run's cells, and what to print."""
     folder = options.folder_for(suite)
-    if not drop_outdated(Job(suite, options, Store(LocalFiles(folder)), Terminal())):
+    if not (summary := publish_run(Job(suite, options, Store(LocalFiles(folder)), Terminal()))):
         return None, None
-    save_asked(suite, options)
-    summary = publish(folder, options.history and options.root / options.history)
     cells = [cell for cell in summary.cells if cell.entry.session == options.session]
     alerts = tell_github(summary, cells, any(c.entry.campaign in showing("gate") for c in cells))
     text = "\n".join([terminal_report(summary, cells, folder, options.detail), *alerts])
@@ -128,45 +127,6 @@ def republish(folder: Path, history: Path | None, detail: bool) -> str:
     with LocalFiles(folder).locked():
         summary = publish(folder, history)
     return terminal_report(summary, summary.cells, folder, detail)
-
-
-def drop_outdated(job: Job) -> bool:
-    """False if the run got to no cell at all."""
-    index = Index(job.store)
-    found = index.read()
-    ours = [entry for entry in found.values() if entry and entry.session == job.options.session]
-    older = {name: entry for name, entry in found.items() if entry not in ours}
-    if not (ours and older):
-        return bool(ours)
-    campaigns = {entry.campaign for entry in ours}
-    builds = {config.build_id for entry in ours if (config := job.store.config(entry.run))}
-    anew = {name for name in campaigns if name not in CAMPAIGNS or not CAMPAIGNS[name].is_kept}
-    current = {
-        entry_file(cell.campaign, cell.id, side): cell
-        for cell in all_cells(job.suite)
-        for side in ("new", "old")
-        if cell.campaign not in anew
-    }
-    engine = engine_for(job, job.options.server)
-
-    def is_outdated(entry: Entry, cell: Cell) -> bool:
-        config = job.store.config(entry.run)
-        other_build = config and entry.campaign in campaigns and config.build_id not in builds
-        changed = entry.definition not in definitions(job.suite, cell)
-        return bool(changed or other_build or (config and _has_other_files(engine, cell, config)))
-
-    for name, entry in older.items():
-        if name not in current or (entry and is_outdated(entry, current[name])):
-            index.remove(name)
-    return True
-
-
-def _has_other_files(engine: Engine, cell: Cell, config: RunConfig) -> bool:
-    try:
-        here = preparation(engine).check_files(cell)
-    except SpecdecError:  # a deleted model doesn't make its results wrong
-        return False
-    return here not in (None, [file.sha256 for file in (*config.target, *config.draft)])
 
 
 def compare_folders(first: Path, second: Path, out: Path | None, detail: bool) -> str:

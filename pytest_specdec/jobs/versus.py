@@ -7,7 +7,7 @@ from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.engine import Engine, Launcher
 from pytest_specdec.jobs.groups import GroupRun
 from pytest_specdec.jobs.job import Job
-from pytest_specdec.jobs.session import Session
+from pytest_specdec.jobs.selected_cells import SelectedCells
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.prompts.prompt import Prompt
@@ -41,24 +41,14 @@ class _VersusRun(GroupRun):
 
 def measure_versus(second_suite: Suite, job: Job) -> None:
     """The job's suite has the first command as its one target, and `second_suite` the other."""
-    session, first_planner, first = _prepared(job)
-    _, second_planner, second = _prepared(replace(job, suite=second_suite))
-    run = _VersusRun(
-        first_planner,
-        session.prompts,
-        session.entries,
-        session.rig,
-        budget=job.options.budget,
-        depth=job.options.depth,
-        users=job.options.users,
-        second_planner=second_planner,
-    )
+    first_planner, first = _prepared(job)
+    second_planner, second = _prepared(replace(job, suite=second_suite))
+    run = _VersusRun(job, first_planner, job.options.budget, second_planner=second_planner)
     run.measure({cell: cell.setup for cell in (first.baseline, second)}, precision=None)
 
 
-def _prepared(job: Job) -> tuple[Session, Planner, Cell]:
+def _prepared(job: Job) -> tuple[Planner, Cell]:
     _, typed = cells_of(job.suite, "final")
-    session = Session(job, [typed])
-    session.prepare(announce=False)
-    planner = replace(session.planner, engine=_AsTyped(session.planner.engine, typed))
-    return session, planner, replace(typed, campaign=VERSUS)
+    SelectedCells(job, [typed]).prepare(announce=False)
+    planner = replace(job.planner, engine=_AsTyped(job.planner.engine, typed))
+    return planner, replace(typed, campaign=VERSUS)

@@ -117,6 +117,9 @@ class ServerProcess:
             return False
         return True
 
+    def why_gone(self, within: float) -> str | None:
+        return f"it crashed with status {self.exit_status()}" if self.has_exited(within) else None
+
     def wait_until(
         self,
         ready: Callable[[], bool],

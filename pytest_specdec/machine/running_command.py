@@ -15,15 +15,16 @@ from typing import Any
 import psutil
 
 from pytest_specdec.errors import SuiteError, remedy
-from pytest_specdec.keys import hidden, is_credential, matters, servers
 from pytest_specdec.known import PYTHON, RUNNERS, SHELL, fits, program_name
 from pytest_specdec.machine.running_servers import (
     OUR_MARK,
     containers_in_a_vm,
+    names_a_model,
     names_any_server,
     users_servers,
     words_of,
 )
+from pytest_specdec.masking import hidden, is_credential, matters, servers
 from pytest_specdec.shell import command_line, find_program
 
 _START_UNKNOWN_BY_S = 2
@@ -152,7 +153,7 @@ def _of_process(process: psutil.Process) -> RunningCommand:
 def _changed_model(process: psutil.Process, folder: Path) -> str | None:
     """A file or a link that was put in its place after the start."""
     for word in words_of(process):
-        if any(fits(server.models, word) for server in servers()):
+        if names_a_model(word):
             with suppress(OSError):
                 changed = max((folder / word).stat().st_ctime, (folder / word).lstat().st_ctime)
                 if changed > process.create_time() + _START_UNKNOWN_BY_S:

@@ -18,7 +18,6 @@ from pathlib import Path
 import psutil
 
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.keys import servers
 from pytest_specdec.known import (
     LAUNCHERS,
     OUR_LABEL,
@@ -29,6 +28,7 @@ from pytest_specdec.known import (
     fits,
     program_name,
 )
+from pytest_specdec.masking import servers
 from pytest_specdec.shell import find_program
 
 OUR_MARK = "SPECDEC_LAUNCHED"  # a variable of all that we start, which our other runs see too
@@ -39,6 +39,10 @@ _REACHES_THE_HOST = re.compile(r"--pid(=.*)?|.*\.sock\b.*|--use-api-socket")
 
 def names_any_server(word: str) -> bool:
     return any(fits(f"{own.program}|{own.proxies}", program_name(word)) for own in servers())
+
+
+def names_a_model(word: str) -> bool:
+    return any(fits(server.models, word) for server in servers())
 
 
 def is_script(program: Path) -> bool:
@@ -86,7 +90,7 @@ def _is_serving(program: str) -> bool:
     """A server under another name is known by the one that is running."""
     for process in () if SHELL.is_named(program) else users_servers():
         with suppress(psutil.Error, OSError):
-            if Path(process.exe()).samefile(program) and ".gguf" in " ".join(words_of(process)):
+            if Path(process.exe()).samefile(program) and any(map(names_a_model, words_of(process))):
                 return True
     return False
 
@@ -135,7 +139,7 @@ def _serves(process: psutil.Process) -> bool:
     if any(map(names_any_server, programs[: 2 if is_interpreted else 1])):
         return True
     given = [*words, *_variables(process)]
-    if not any(fits(server.models, word) for server in servers() for word in given):
+    if not any(map(names_a_model, given)):
         return False
     try:
         return any(one.status == psutil.CONN_LISTEN for one in process.net_connections("all"))

@@ -9,7 +9,7 @@ from pytest_specdec.analysis.speed.replay import replayed_counts
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.engine import Launcher
 from pytest_specdec.machine.device import Device
-from pytest_specdec.records import Reference, Run
+from pytest_specdec.records import Run, StoredReply
 from pytest_specdec.records.index import grouped
 from pytest_specdec.records.pairs import (
     Pair,
@@ -33,7 +33,7 @@ class Arm:
     order: list[str]  # every prompt id
     # Whose replies these are audited against: a cell's baseline, or the old build's baseline.
     reference: "Arm | None" = None
-    stored_replies: dict[str, Reference] = field(default_factory=dict)  # in place of an old build
+    stored_replies: dict[str, StoredReply] = field(default_factory=dict)  # in place of an old build
     versus: "Arm | None" = None  # the same cell at the first value of `vary`
     replayed_from: "Arm | None" = None
     failure: str | None = None

@@ -2,7 +2,6 @@
 
 import math
 import re
-import time
 from bisect import bisect_right
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +14,7 @@ from pytest_specdec.analysis.output.draws import (
     distance_to_the_cuts,
     excess_logprob,
 )
+from pytest_specdec.deadline import countdown
 from pytest_specdec.errors import InvalidReplyError, RequestError
 from pytest_specdec.records import (
     Audit,
@@ -88,18 +88,18 @@ class Auditor:
         self._found: list[Divergence] = []
         self._scores: list[tuple[float, float]] = []
         self._doubt: str | None = None
-        self._until = 0.0
+        self._left = countdown(0)
 
     @property
     def _has_enough(self) -> bool:
-        return len(self._found) >= MAX_DIVERGENCES or time.monotonic() > self._until
+        return len(self._found) >= MAX_DIVERGENCES or self._left() < 0
 
     def audit(self, seconds: float, either_side: bool = False) -> Audit:
         """After the first difference, it goes on for at most `seconds`.
 
         With `either_side`, the server that is asked is itself in doubt.
         """
-        before, self._until = self._baseline.untimed_tokens, time.monotonic() + seconds
+        before, self._left = self._baseline.untimed_tokens, countdown(seconds)
         checked = shared = shared_length(self._reply, self._base.tokens)
         if ending := wrong_ending(self._record, self._base, self._k):
             position, kind = ending

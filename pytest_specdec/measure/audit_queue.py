@@ -8,7 +8,7 @@ from functools import partial
 
 from pytest_specdec.abilities import GivesLogprobs, Tokenizes
 from pytest_specdec.analysis.change.stored import changed_parts
-from pytest_specdec.analysis.output.damage import damage
+from pytest_specdec.analysis.output.damage import damage, parting
 from pytest_specdec.analysis.output.lossless import forks_lacking
 from pytest_specdec.deadline import seconds_left
 from pytest_specdec.engine import Endpoint, Request
@@ -29,8 +29,8 @@ from pytest_specdec.measure.forks import (
     find_fork_point,
     toss,
 )
-from pytest_specdec.measure.servers import Server, Supervisor
-from pytest_specdec.records import Audit, Calibration, Divergence, Fork, Record
+from pytest_specdec.measure.servers import Server, ServerPool
+from pytest_specdec.records import Audit, Calibration, Fork, Record
 from pytest_specdec.records.index import EDITION
 from pytest_specdec.records.pairs import paired, shared_length
 
@@ -42,7 +42,6 @@ _AUDIT_SHARE = 0.04  # of the time that is left, for following one reply past it
 _MOST_FORKS = 3  # of one kind, for a cell
 _REQUESTS_PER_TOKEN = 1.5  # what following a token costs, in the baseline's tokens
 _TOKENS_BEYOND = 12  # that a repeat runs past the difference
-_SHOWN_CHARS = 24
 DOESNT_REPEAT = (
     "their text differs, and a server also differs from itself when it is asked again. "
     "Send requests with a temperature of 0, to a server that nobody else uses"
@@ -70,13 +69,13 @@ class _HalfFork:
 class AuditQueue:
     def __init__(
         self,
-        supervisor: Supervisor,
+        pool: ServerPool,
         prompt_ids: Callable[[Arm, Record, Tokenizes], list[int]],
         resync_every: int,
         request: Callable[[Arm, Record, Endpoint], Request],
     ) -> None:
         self._request = request
-        self._store, self._supervisor = supervisor.pool.store, supervisor
+        self._store, self._pool = pool.store, pool
         self._prompt_ids, self._resync_every = prompt_ids, resync_every
         self._pending: list[_Pending] = []
         self._half_forks: list[_HalfFork] = []
@@ -200,7 +199,7 @@ class AuditQueue:
         k = _longest_draft(arm)
         if self._wants_handicaps(arm):
             with suppress(RequestError):
-                fork = self._supervisor.attempt(
+                fork = self._pool.attempt(
                     arm, lambda server: bias_against_drafts(_giving_logprobs(server), k)
                 )
                 self._store.add(arm.run, fork)
@@ -208,9 +207,7 @@ class AuditQueue:
             number = len(arm.run.forks) + self._fork_tries[arm, constrained]
             self._fork_tries[arm, constrained] += 1
             with suppress(RequestError):  # the verdict will say that forks are lacking
-                self._supervisor.attempt(
-                    arm, partial(self._begin_fork, arm, k, constrained, number)
-                )
+                self._pool.attempt(arm, partial(self._begin_fork, arm, k, constrained, number))
 
     def _begin_fork(self, arm: Arm, k: int, constrained: bool, number: int, server: Server) -> None:
         if place := find_fork_point(_giving_logprobs(server), k, constrained, number):
@@ -219,7 +216,7 @@ class AuditQueue:
 
     def _finish_fork(self, half: _HalfFork, reference: Arm) -> None:
         with suppress(RequestError):
-            tosses, generated = self._supervisor.attempt(
+            tosses, generated = self._pool.attempt(
                 reference, lambda server: toss(server.endpoint, half.place, needs_draft=False)
             )
             fork = Fork(
@@ -242,7 +239,7 @@ class AuditQueue:
             return auditor.audit(seconds, either_side=item.arm is item.reference)
 
         try:
-            audit = self._supervisor.attempt(item.reference, follow)
+            audit = self._pool.attempt(item.reference, follow)
         except RequestError as error:
             total = len(record.tokens)
             return Audit(
@@ -256,7 +253,7 @@ class AuditQueue:
 
     def _audit_texts(self, items: list[_Pending]) -> None:
         """A difference counts only if each server gives its own text again."""
-        audits, pool = [parting(item.record, item.base) for item in items], self._supervisor.pool
+        audits, pool = [parting(item.record, item.base) for item in items], self._pool
         asked = [(at, item.reference, item.base) for at, item in enumerate(items)]
         asked += [(at, item.arm, item.record) for at, item in enumerate(items)]
         for at, arm, earlier in asked:
@@ -275,7 +272,7 @@ class AuditQueue:
             return repeats(server.endpoint, request, earlier, position)
 
         try:
-            return None if self._supervisor.attempt(arm, ask_again) else DOESNT_REPEAT
+            return None if self._pool.attempt(arm, ask_again) else DOESNT_REPEAT
         except RequestError as error:
             return str(error)
 
@@ -296,7 +293,7 @@ class AuditQueue:
             )
 
         with suppress(RequestError):  # the next divergence tries again
-            self._store.add(reference.run, self._supervisor.attempt(reference, measure_noise))
+            self._store.add(reference.run, self._pool.attempt(reference, measure_noise))
 
 
 def _giving_logprobs(server: Server) -> GivesLogprobs:
@@ -313,27 +310,6 @@ def _longest_draft(arm: Arm) -> int:
 
 def _token_ms(record: Record) -> float:
     return record.predicted_ms / max(1, record.token_count)
-
-
-def parting(record: Record, base: Record) -> Audit:
-    """Texts tell no token's place, so that is estimated from the characters."""
-    at = shared_length(record.text, base.text)
-    longer = max(record, base, key=lambda reply: len(reply.text))
-    position = longer.token_count * at // max(1, len(longer.text))
-    divergence = Divergence(
-        position=position,
-        kind="parted",
-        expected_text=base.text[at : at + _SHOWN_CHARS],
-        actual_text=record.text[at : at + _SHOWN_CHARS],
-        before=base.text[max(0, at - _SHOWN_CHARS) : at],
-    )
-    return Audit(
-        prompt=record.prompt,
-        block=record.block,
-        checked=position + 1,
-        total=max(record.token_count, position + 1),
-        divergences=[divergence],
-    )
 
 
 def repeats(endpoint: Endpoint, request: Request, earlier: Record, position: int) -> bool:

@@ -1,7 +1,5 @@
 """Servers that are measured on the same requests, and the steps that a launch is made of."""
 
-import math
-import uuid
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 
@@ -12,8 +10,8 @@ from pytest_specdec.errors import InvalidReplyError
 from pytest_specdec.measure.arm import Arm, by_cell, on_both_builds
 from pytest_specdec.measure.audit_queue import AuditQueue
 from pytest_specdec.measure.progress import Progress
-from pytest_specdec.measure.requests import Requests
-from pytest_specdec.measure.servers import CrowdedError, ServerPool, Supervisor
+from pytest_specdec.measure.requests import GREEDY_REPEATS, Requests
+from pytest_specdec.measure.servers import CrowdedError, ServerPool
 from pytest_specdec.measure.timer import Timer
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Failure, Record
@@ -21,8 +19,6 @@ from pytest_specdec.records.replies import GREEDY
 from pytest_specdec.suite.schema import Measure
 
 _USABLE_MEMORY = 0.9
-_LOADING_SHARE = 0.1
-_GREEDY_REPEATS = 4  # in all of a run
 Replies = dict[Arm, dict[str, Record | Failure]]  # by prompt
 
 
@@ -43,10 +39,9 @@ class Group:
         self._requests = {
             arm.cell.setup: Requests(arm.cell.setup, self._baseline_reply) for arm in arms
         }
-        self._supervisor = Supervisor(pool)
-        self._timer = Timer(self._supervisor)
+        self._timer = Timer(pool)
         self.audits = AuditQueue(
-            self._supervisor, self._audited_ids, settings.resync_every, self._audited_request
+            pool, self._audited_ids, settings.resync_every, self._audited_request
         )
         self.why_not_on_one_core = "the suite says so" if settings.timing == "replies" else None
         self._together: bool | None = None
@@ -83,19 +78,6 @@ class Group:
         return on_device <= _USABLE_MEMORY * free.device and on_host <= _USABLE_MEMORY * free.host
 
     @property
-    def loading_s(self) -> float:
-        """What it takes to start every server once."""
-        return sum(arm.load_s for arm in self.arms)
-
-    def cheap_launch_size(self) -> int:
-        """Enough prompts to keep loading under a tenth of the time."""
-        recent = [arm.run.records[-12:] for arm in self.arms if arm.run.records]
-        prompt_ms = sum(sum(r.prompt_ms + r.predicted_ms for r in own) / len(own) for own in recent)
-        if not prompt_ms:
-            return 0
-        return math.ceil(1000 * self.loading_s * (1 / _LOADING_SHARE - 1) / prompt_ms)
-
-    @property
     def all_will_fail(self) -> bool:
         """Every cell of this launch has failed, or is known to draft nothing."""
         cells = [arm for arm in self.running if not arm.cell.is_baseline]
@@ -114,7 +96,7 @@ class Group:
     ) -> Iterator[None]:
         """Servers start when they are first asked, and all stop at the end."""
         self._wanted, self._forks, self._greedy_repeats = wanted, forks, None
-        self._supervisor.launch = uuid.uuid4().hex[:12]
+        self._pool.begin_launch()
         self.in_one_pass = in_one_pass
         self._pool.one_thread = one_thread
         try:
@@ -126,13 +108,11 @@ class Group:
     def start_together(self) -> bool:
         """False if they don't fit."""
         if self._pool.one_thread:
-            self._pool.start_all(
-                [arm for arm in self.running if not arm.failure], self._supervisor.launch
-            )
+            self._pool.start_all([arm for arm in self.running if not arm.failure])
         try:
             for arm in self.running if self.together else ():
                 if not arm.baseline.failure:
-                    self._supervisor.server(arm, may_be_crowded=self._settings.servers == "auto")
+                    self._pool.server(arm, may_be_crowded=self._settings.servers == "auto")
                     refuse_slow_loading(arm, len(self.running) - len(self._pool.running))
         except CrowdedError:
             self.stop_servers()
@@ -143,7 +123,7 @@ class Group:
 
     def start(self, arm: Arm) -> bool:
         """False if it or its baseline has failed."""
-        return not arm.baseline.failure and self._supervisor.server(arm) is not None
+        return not arm.baseline.failure and self._pool.server(arm) is not None
 
     def stop_servers(self) -> None:
         self._pool.close()
@@ -162,7 +142,7 @@ class Group:
 
     def time_on_one_core(self, block: Sequence[Prompt], index: int) -> Replies:
         """A block of one prompt, on all servers at once. In a gate, on each cell's two builds."""
-        prompt, name = block[0], f"{self._supervisor.launch}-{index}"
+        prompt, name = block[0], f"{self._pool.launch}-{index}"
         self._by_id[prompt.id] = prompt
         requests, outcomes = self._requests[self.arms[0].cell.setup], Replies()
         order = self.rotated(self.running)
@@ -200,7 +180,7 @@ class Group:
 
     def _time(self, arm: Arm, prompts: Sequence[Prompt], block: str) -> list[Record | Failure]:
         requests = self._requests[arm.cell.setup]
-        return self._timer.time(arm, requests, prompts, f"{self._supervisor.launch}-{block}")
+        return self._timer.time(arm, requests, prompts, f"{self._pool.launch}-{block}")
 
     def repeat_greedily(self, arm: Arm, done: Sequence[Prompt]) -> dict[str, Record | Failure]:
         """A few requests once more at temperature 0, where a wrong token is plainest.
@@ -310,5 +290,5 @@ def _worth_repeating(arm: Arm, done: Sequence[Prompt]) -> list[Prompt]:
     fit = [p for p in done if p.id in unclear and not (p.has_media or p.synthetic or p.extra)]
     fit.sort(key=lambda prompt: -sum(record.domain == prompt.domain for record in earlier))
     last_of_domain = list({prompt.domain: prompt for prompt in fit}.values())
-    room = min(max(1, len(done) // 3), _GREEDY_REPEATS - len(earlier))
+    room = min(max(1, len(done) // 3), GREEDY_REPEATS - len(earlier))
     return list(dict.fromkeys([*reversed(last_of_domain), *reversed(fit)]))[: max(0, room)]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from itertools import chain
 
-from pytest_specdec.deadline import OutOfTime
+from pytest_specdec.deadline import Countdown, OutOfTime, countdown
 from pytest_specdec.errors import remedy
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group, Replies, refuse_slow_loading
@@ -20,23 +20,23 @@ from pytest_specdec.screen import duration
 
 Block = Sequence[Prompt]
 # From the seconds that are left for blocks: the blocks to run. It is asked for one at a time.
-Chooser = Callable[[Callable[[], float]], Iterable[Block]]
-WayOfTiming = Callable[[Group, Chooser, float], list[Block]]  # the float is a deadline
+Chooser = Callable[[Countdown], Iterable[Block]]
+WayOfTiming = Callable[[Group, Chooser, Countdown], list[Block]]
 _MOST_OWED = 0.3  # of a launch's time, that is kept back to check the output
 _AUDIT_TURNS = 0.3  # what following the replies that differ takes, in turns of one server
 
 
-def side_by_side(group: Group, choose: Chooser, deadline: float) -> list[Block]:
+def side_by_side(group: Group, choose: Chooser, launch: Countdown) -> list[Block]:
     """All servers stay loaded, and each block goes through every one before the next starts."""
-    done = _blocks(group, choose, deadline, group.time_in_turn)
+    done = _blocks(group, choose, launch, group.time_in_turn)
     _check_output(group, done)
     return done
 
 
-def on_one_core(group: Group, choose: Chooser, deadline: float) -> list[Block]:
+def on_one_core(group: Group, choose: Chooser, launch: Countdown) -> list[Block]:
     """The servers share a core, with one thread each. See `one_core.py`."""
     try:
-        done = _blocks(group, choose, deadline, group.time_on_one_core)
+        done = _blocks(group, choose, launch, group.time_on_one_core)
     except UnfitError as error:
         group.why_not_on_one_core = str(error)
         return []
@@ -54,9 +54,9 @@ def _check_output(group: Group, done: list[Block]) -> None:
 
 
 def _blocks(
-    group: Group, choose: Chooser, deadline: float, run: Callable[[Block, int], Replies]
+    group: Group, choose: Chooser, launch: Countdown, run: Callable[[Block, int], Replies]
 ) -> list[Block]:
-    left, done = _seconds_for_blocks(group, deadline), list[Block]()
+    left, done = _seconds_for_blocks(group, launch), list[Block]()
     for block in choose(left):
         began = time.monotonic()
         group.settle(run(block, len(done)))
@@ -70,15 +70,13 @@ def _blocks(
     return done
 
 
-def _seconds_for_blocks(group: Group, deadline: float) -> Callable[[], float]:
-    most_owed = _MOST_OWED * (deadline - time.monotonic())
-    return lambda: (
-        deadline - time.monotonic() - min(most_owed, group.audits.seconds_owed(group.running))
-    )
+def _seconds_for_blocks(group: Group, left: Countdown) -> Countdown:
+    most_owed = _MOST_OWED * left()
+    return lambda: left() - min(most_owed, group.audits.seconds_owed(group.running))
 
 
 def one_at_a_time(
-    group: Group, choose: Chooser, deadline: float, first: Callable[[Arm], None]
+    group: Group, choose: Chooser, launch: Countdown, first: Callable[[Arm], None]
 ) -> list[Block]:
     """One server is loaded at a time. The first sets the pace, and the rest run what it ran."""
     order, done = _loading_order(group), list[tuple[Block, float]]()  # each with its seconds
@@ -90,8 +88,8 @@ def one_at_a_time(
         to_come = len(order) - 1 - order.index(arm)
         refuse_slow_loading(arm, to_come)
         first(arm)
-        end = time.monotonic() + _turn_s(deadline, arm.load_s, 1 + to_come)
-        left = _seconds_for_blocks(group, end if to_come else deadline)
+        turn_s = (launch() - to_come * arm.load_s) / (1 + to_come + _AUDIT_TURNS)
+        left = _seconds_for_blocks(group, countdown(turn_s) if to_come else launch)
         blocks = _keeping_up(done, left) if done else _setting_the_pace(done, choose(left), left)
         for index, block in blocks:
             outcomes[index][arm] = group.time_block(arm, block, index)
@@ -110,7 +108,7 @@ def one_at_a_time(
 
 
 def _setting_the_pace(
-    done: list[tuple[Block, float]], blocks: Iterable[Block], left: Callable[[], float]
+    done: list[tuple[Block, float]], blocks: Iterable[Block], left: Countdown
 ) -> Iterator[tuple[int, Block]]:
     for block in blocks:
         began = time.monotonic()
@@ -120,9 +118,7 @@ def _setting_the_pace(
             return
 
 
-def _keeping_up(
-    done: list[tuple[Block, float]], left: Callable[[], float]
-) -> Iterator[tuple[int, Block]]:
+def _keeping_up(done: list[tuple[Block, float]], left: Countdown) -> Iterator[tuple[int, Block]]:
     """A slower server leaves out every other block while it is behind, and so gets as deep."""
     began, to_go_s, first_s, skipped = time.monotonic(), sum(s for _, s in done), 0.0, True
     for index, (block, seconds) in enumerate(done):
@@ -144,11 +140,6 @@ def _loading_order(group: Group) -> list[Arm]:
     if needs_replies or not group.arms[0].run.launches:
         return sorted(order, key=lambda arm: not arm.cell.is_baseline)
     return order
-
-
-def _turn_s(deadline: float, load_s: float, turns: int) -> float:
-    """For each of the servers that are still to run. The first of them is loaded."""
-    return (deadline - time.monotonic() - (turns - 1) * load_s) / (turns + _AUDIT_TURNS)
 
 
 @dataclass(kw_only=True)
@@ -201,16 +192,16 @@ def _launch(group: Group, work: Work) -> int:
     """Starts the servers afresh. Returns how many of the prompts it got through."""
     size = group.block_size
     blocks = [work.prompts[start : start + size] for start in range(0, len(work.prompts), size)]
-    choose, deadline = work.choose or (lambda _: blocks), time.monotonic() + work.seconds
+    choose, launch = work.choose or (lambda _: blocks), countdown(work.seconds)
     wanted = _with_references(group, work.wanted)
     with group.launch(
         wanted, work.forks, one_thread=work.timing is on_one_core, in_one_pass=bool(work.choose)
     ):
         if not group.start_together():
-            return sum(map(len, one_at_a_time(group, choose, deadline, work.first)))
+            return sum(map(len, one_at_a_time(group, choose, launch, work.first)))
         for arm in sorted(group.running, key=lambda arm: arm.cell.is_baseline):
             work.first(arm)
-        return sum(map(len, work.timing(group, choose, deadline)))
+        return sum(map(len, work.timing(group, choose, launch)))
 
 
 def _with_references(group: Group, wanted: Mapping[Arm, Set[str]]) -> dict[Arm, set[str]]:

@@ -18,13 +18,13 @@ from pytest_specdec.measure.concurrency import at_once
 from pytest_specdec.measure.servers import Server
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Reply
+from pytest_specdec.records.index import CHARS_PER_TOKEN
 
 # Smaller weights cost less than the handling of a request, which the CPU clock counts too.
 _LEAST_BYTES = 2**20
 _BYTES_PER_S = 15e9  # that one thread gets through, roughly
-_PREFILL_COST = 0.4  # of a prompt's token, in generated ones
+_PREFILL_COST = 0.35  # of a prompt's token, in generated ones
 _WARM_UP_TOKENS = 10
-_CHARS_PER_TOKEN = 4
 _DYING_S = 0.5
 _HEAD_START_S = (0.04, 0.09)  # in which one thread reads more than a CPU caches
 _MOST_ASLEEP = 0.7  # of a request's time; with more, the work is done elsewhere
@@ -125,7 +125,7 @@ def why_not_on_one_core(arms: Sequence[Arm]) -> str | None:
 
 def seconds_per_launch(arms: Sequence[Arm], prompts: Sequence[Prompt]) -> float:
     """A guess for one prompt, since a try could take a large model minutes."""
-    read = statistics.mean(prompt.size for prompt in prompts) / _CHARS_PER_TOKEN
+    read = statistics.mean(prompt.size for prompt in prompts) / CHARS_PER_TOKEN
     tokens = arms[0].cell.setup.decoding.max_tokens + _WARM_UP_TOKENS + _PREFILL_COST * read
     weights = sum(arm.launcher.target.bytes + arm.launcher.draft.bytes for arm in arms)
     return float(tokens * weights / _BYTES_PER_S)

@@ -1,15 +1,15 @@
 """How long one pass of a model takes, by the number of tokens in it."""
 
 import random
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import mean, median
 
 from pytest_specdec.abilities import TimesRounds, needed
+from pytest_specdec.deadline import Countdown, countdown
 from pytest_specdec.engine import Request
 from pytest_specdec.measure.arm import Arm
-from pytest_specdec.measure.servers import Server, ServerPool, Supervisor
+from pytest_specdec.measure.servers import Server, ServerPool
 from pytest_specdec.records import Latencies
 
 _TEXT = "A river runs down to the sea, and the boats follow it past farms and towns. "
@@ -23,10 +23,10 @@ def pass_costs(pool: ServerPool, arm: Arm, sizes: Sequence[int], seconds: float 
     def probe(server: Server) -> Latencies:
         endpoint = needed(server.endpoint, TimesRounds, "time a pass")
         ctx = server.started.ctx or arm.cell.setup.decoding.ctx
-        return _Passes(endpoint, ctx).timed(sizes, time.monotonic() + seconds)
+        return _Passes(endpoint, ctx).timed(sizes, countdown(seconds))
 
     try:
-        return Supervisor(pool).attempt(arm, probe)
+        return pool.attempt(arm, probe)
     finally:
         pool.close()
 
@@ -41,7 +41,7 @@ class _Passes:
         )
         self._start, self._read, self._count = min(_DEPTHS[0], len(self._ids) // 4), 0, 0
 
-    def timed(self, sizes: Sequence[int], deadline: float) -> Latencies:
+    def timed(self, sizes: Sequence[int], left: Countdown) -> Latencies:
         """Each size is timed between two single passes, which share its noise."""
         sizes = [size for size in sizes if size > 1 and self._start + size + 2 <= len(self._ids)]
         singles, ratios = list[float](), defaultdict(list)
@@ -54,7 +54,7 @@ class _Passes:
                 if before and whole and after:
                     singles += [before, after]
                     ratios[size].append(whole / mean([before, after]))
-            if lap + 1 >= _LAPS[0] and time.monotonic() > deadline:
+            if lap + 1 >= _LAPS[0] and left() < 0:
                 break
         costs = {size: max(1, median(own)) for size, own in sorted(ratios.items())}
         ms = {size: cost * median(singles) for size, cost in ({1: 1} | costs).items() if singles}

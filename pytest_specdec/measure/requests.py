@@ -15,7 +15,7 @@ from pytest_specdec.suite.cells import Setup
 
 SHALLOWEST = 1024  # tokens
 _KEPT_AT_FRONT = 64  # tokens, so that a cut leaves the chat template's opening whole
-GREEDY_TOKENS = 64
+GREEDY_REPEATS, GREEDY_TOKENS = 4, 64  # at the most: in a run, and in each
 _MOST_CHARS_PER_TOKEN = 4  # of the filler
 _SAMPLERS = (
     "temperature",

@@ -23,8 +23,8 @@ _QUOTED_PROMPTS, _QUOTED_CHARS = 16, 2000
 
 
 class Rig:
-    def __init__(self, store: Store, settings: Measure, screen: Screen) -> None:
-        self.progress, self._settings = Progress(screen), settings
+    def __init__(self, store: Store, settings: Measure, screen: Screen, session: str) -> None:
+        self.progress, self._settings, self._session = Progress(screen), settings, session
         self.pool = ServerPool(store, self.progress.show)
 
     def hunt(
@@ -44,11 +44,11 @@ class Rig:
         return Group(arms, prompts, self._settings, self.pool, self.progress)
 
     @contextmanager
-    def reserved(self, device: Device, setup: Setup, session: str) -> Iterator[None]:
+    def reserved(self, device: Device, setup: Setup) -> Iterator[None]:
         """The device, and the session's group of that setup, for this process alone."""
         screen, folder = self.progress.screen, cache_dir() / "groups"
         folder.mkdir(parents=True, exist_ok=True)
-        group_lock = FileLock(folder / f"{digest([repr(setup), session])[:3]}.lock")
+        group_lock = FileLock(folder / f"{digest([repr(setup), self._session])[:3]}.lock")
         waiting = "specdec: waiting for another measurement on this device"
         with device.reserved(lambda: screen.status(waiting)), group_lock, closing(self.pool):
             self.progress.resume()

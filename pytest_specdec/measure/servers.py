@@ -2,6 +2,7 @@
 
 import logging
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,9 @@ from pytest_specdec.abilities import CountsDrafts, Watched, lacking
 from pytest_specdec.engine import Endpoint, Launcher
 from pytest_specdec.errors import (
     DisconnectedError,
+    InvalidReplyError,
     NoMemoryError,
+    OverContextError,
     RefusedError,
     RequestError,
     ServerError,
@@ -62,16 +65,25 @@ class Server:
         self._paused = paused
 
 
+class CrowdedError(Exception):
+    """A server ran out of memory while others were loaded."""
+
+
 class ServerPool:
-    """Starts servers, keeps their logs, and stops whatever is left on `close`."""
+    """Starts servers, restarts those that break down, and keeps their logs."""
 
     def __init__(self, store: Store, show: Callable[[str], None]) -> None:
         self.store, self._show = store, show
         self._open: dict[Arm, Endpoint] = {}
         self.running: dict[Arm, Server] = {}
         self.one_thread = False  # for each server that is started
+        self.launch = ""  # the id that those servers' records have
 
-    def start(self, arm: Arm, launch: str) -> Server:
+    def begin_launch(self) -> None:
+        self.close()
+        self.launch = uuid.uuid4().hex[:12]
+
+    def start(self, arm: Arm) -> Server:
         """Raises ServerError with the cause and the command, or UnsupportedError."""
         began = time.monotonic()
         launcher = arm.launcher
@@ -81,7 +93,7 @@ class ServerPool:
         watched = endpoint if isinstance(endpoint, Watched) else None
         started = replace(
             watched.started if watched else Launch(),
-            launch=launch,
+            launch=self.launch,
             date=now(),
             load_s=round(time.monotonic() - began, 3),
             drafts=isinstance(endpoint, CountsDrafts) and endpoint.drafts,
@@ -100,12 +112,12 @@ class ServerPool:
         self.running[arm] = Server(endpoint, started, meter, [] if arm.device.gpus else processes)
         return self.running[arm]
 
-    def start_all(self, arms: list[Arm], launch: str) -> None:
+    def start_all(self, arms: list[Arm]) -> None:
         """Each on a CPU of its own, while they last. One that fails is left for `start`."""
 
         def try_to_start(arm: Arm) -> None:
             with suppress(ServerError, UnsupportedError):
-                self.start(arm, launch)
+                self.start(arm)
 
         at_once(try_to_start, arms, most=len(arms[0].device.cpus) if arms else 1)
 
@@ -126,47 +138,17 @@ class ServerPool:
                 self.close()
                 raise
 
-
-def _what_it_runs_instead(launcher: Launcher, started: Launch) -> str | None:
-    """What the server says that it runs, where that isn't what we meant it to."""
-    meant, kinds = launcher.kind, [kind_named(name) for name in started.kinds]
-    if not meant and (kinds or started.drafts):
-        return (
-            f"the baseline drafts with {','.join(started.kinds)}"
-            if kinds
-            else "the baseline drafts"
-        )
-    for kind in set(kinds) & set(KNOWN_KINDS):
-        if meant and meant != UNKNOWN and kind not in meant.members:
-            return f"the server also drafts with {kind.spec_type}"
-    if launcher.k_limit and (started.k_limit or 0) > launcher.k_limit:
-        return f"the server drafts {started.k_limit} tokens at a time, and not {launcher.k_limit}"
-    for weights, name in ((launcher.target, started.model), (launcher.draft, started.drafter)):
-        if name and weights.files and name not in (file.name for file in weights.files):
-            return f"the server has loaded {name}, and not {weights.files[0].name}"
-    return None
-
-
-class CrowdedError(Exception):
-    """A server ran out of memory while others were loaded."""
-
-
-class Supervisor:
-    def __init__(self, pool: ServerPool) -> None:
-        self.pool = pool
-        self.launch = ""
-
     def server(self, arm: Arm, may_be_crowded: bool = False) -> Server | None:
         """The arm's server, started if need be. None once the arm has failed."""
-        self.pool.give_way_to(arm)
-        if arm.failure is None and arm not in self.pool.running:
+        self.give_way_to(arm)
+        if arm.failure is None and arm not in self.running:
             try:
-                self.pool.start(arm, self.launch)
+                self.start(arm)
             except (ServerError, UnsupportedError) as error:
-                if may_be_crowded and self.pool.running and isinstance(error, NoMemoryError):
+                if may_be_crowded and self.running and isinstance(error, NoMemoryError):
                     raise CrowdedError from error
                 arm.failure, arm.absent = str(error), isinstance(error, UnsupportedError)
-        return self.pool.running.get(arm)
+        return self.running.get(arm)
 
     def attempt(self, arm: Arm, action: Callable[[Server], _T], prompt: str = "") -> _T:
         """Raises RequestError when the tries are used up. `prompt` is what `action` sends."""
@@ -186,7 +168,7 @@ class Supervisor:
                     raise RequestError(lost.message if lost else str(error)) from error
             else:
                 if errors:
-                    self.pool.store.add(arm.run, Failure(prompt, "retried", str(errors[-1])))
+                    self.store.add(arm.run, Failure(prompt, "retried", str(errors[-1])))
                 return result
 
     def _gives_up(self, arm: Arm, incident: Failure) -> bool:
@@ -194,21 +176,54 @@ class Supervisor:
         crashes = sum(own.prompt == incident.prompt for own in arm.run.failures if own.is_incident)
         return incident.cause == "hang" or crashes > 1
 
+    def failure(self, arm: Arm, server: Server, error: Exception, prompt: str) -> Failure:
+        """What became of a request. A server that is gone or silent is stopped."""
+        gone = server.why_gone(0.5 if isinstance(error, DisconnectedError) else 0)
+        if not gone and isinstance(error, RequestError):
+            return as_failure(prompt, error)
+        what = f"{gone or error}. Its log says: {self.stop(arm)}"
+        return Failure(prompt, "crash" if gone else "hang", what)
+
     def recover(self, arm: Arm, server: Server, error: Exception, prompt: str) -> Failure | None:
         """Keeps a crash or a hang, after which the server is started anew. None if it lives."""
         _log.info("%s: %s", arm.cell.id, error)
-        gone = server.why_gone(0.5 if isinstance(error, DisconnectedError) else 0)
-        if not gone and isinstance(error, RequestError):
+        if not (failure := self.failure(arm, server, error, prompt)).is_breakdown:
             if arm.remembers:  # or the retry would be a request that it has seen
-                self.pool.stop(arm)
+                self.stop(arm)
             return None
-        what = f"{gone or error}. Its log says: {self.pool.stop(arm)}"
-        incident = Failure(prompt, "crash" if gone else "hang", what)
-        self.pool.store.add(arm.run, incident)
+        self.store.add(arm.run, failure)
         arm.restarts += 1
         if arm.restarts > MAX_RESTARTS:
             arm.failure = (
-                f"the server was restarted {MAX_RESTARTS} times, and {what}\n"
+                f"the server was restarted {MAX_RESTARTS} times, and {failure.message}\n"
                 f"Command: {command_line(arm.launcher.command)}"
             )
-        return incident
+        return failure
+
+
+def as_failure(prompt: str, error: RequestError, origin: str = "") -> Failure:
+    """Of a server that lives on."""
+    if isinstance(error, OverContextError):
+        return Failure(prompt, "over_context", str(error), origin)
+    is_invalid = isinstance(error, InvalidReplyError)
+    return Failure(prompt, "invalid" if is_invalid else "error", str(error), origin)
+
+
+def _what_it_runs_instead(launcher: Launcher, started: Launch) -> str | None:
+    """What the server says that it runs, where that isn't what we meant it to."""
+    meant, kinds = launcher.kind, [kind_named(name) for name in started.kinds]
+    if not meant and (kinds or started.drafts):
+        return (
+            f"the baseline drafts with {','.join(started.kinds)}"
+            if kinds
+            else "the baseline drafts"
+        )
+    for kind in set(kinds) & set(KNOWN_KINDS):
+        if meant and meant != UNKNOWN and kind not in meant.members:
+            return f"the server also drafts with {kind.spec_type}"
+    if launcher.k_limit and (started.k_limit or 0) > launcher.k_limit:
+        return f"the server drafts {started.k_limit} tokens at a time, and not {launcher.k_limit}"
+    for weights, name in ((launcher.target, started.model), (launcher.draft, started.drafter)):
+        if name and weights.files and name not in (file.name for file in weights.files):
+            return f"the server has loaded {name}, and not {weights.files[0].name}"
+    return None

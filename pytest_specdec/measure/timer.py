@@ -11,8 +11,6 @@ from pytest_specdec.abilities import Tokenizes
 from pytest_specdec.cache import digest
 from pytest_specdec.engine import Request
 from pytest_specdec.errors import (
-    InvalidReplyError,
-    OverContextError,
     RefusedError,
     RequestError,
     ServerError,
@@ -22,7 +20,7 @@ from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.concurrency import BEHIND, as_a_wave, at_once
 from pytest_specdec.measure.one_core import ServerFailedError, replies_at_once
 from pytest_specdec.measure.requests import Requests
-from pytest_specdec.measure.servers import Server, Supervisor
+from pytest_specdec.measure.servers import Server, ServerPool, as_failure
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Failure, Record, Reply, Usage
 
@@ -32,8 +30,8 @@ _log = logging.getLogger(__name__)
 
 
 class Timer:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    def __init__(self, pool: ServerPool) -> None:
+        self._pool = pool
 
     def time(
         self, arm: Arm, requests: Requests, prompts: Sequence[Prompt], block: str
@@ -41,9 +39,13 @@ class Timer:
         """One prompt, or several at once. Empty if the arm has failed."""
         send = partial(self._send, arm, requests, prompts, block)
         try:
-            outcomes = self._supervisor.attempt(arm, send, prompts[0].id)
+            outcomes = self._pool.attempt(arm, send, prompts[0].id)
         except RequestError as error:
-            return [] if arm.failure else [_failure(prompt, error) for prompt in prompts]
+            return (
+                []
+                if arm.failure
+                else [as_failure(prompt.id, error, prompt.origin) for prompt in prompts]
+            )
         return [
             self._with_every_id(arm, requests, prompt, own) if isinstance(own, Record) else own
             for prompt, own in zip(prompts, outcomes, strict=True)
@@ -53,8 +55,8 @@ class Timer:
         self, arms: Sequence[Arm], requests: Requests, prompt: Prompt, block: str
     ) -> dict[Arm, Record]:
         """Empty after any trouble, so that `time` can try each server by itself."""
-        pool, ready = self._supervisor.pool, list[Request]()
-        if not all(map(self._supervisor.server, arms)):
+        pool, ready = self._pool, list[Request]()
+        if not all(map(self._pool.server, arms)):
             return {}
         servers = [pool.running[arm] for arm in arms]
         try:
@@ -67,7 +69,7 @@ class Timer:
             replies = at_once(_with_every_id_from_cache, arms, servers, ready, replies)
         except ServerFailedError as trouble:
             arm = arms[servers.index(trouble.server)]
-            if not self._supervisor.recover(arm, trouble.server, trouble.error, prompt.id):
+            if not self._pool.recover(arm, trouble.server, trouble.error, prompt.id):
                 pool.store.add(arm.run, Failure(prompt.id, "retried", str(trouble.error)))
             return {}
         except (RequestError, ServerError) as error:
@@ -101,7 +103,7 @@ class Timer:
             variant=prompt.variant,
             media=prompt.has_media,
             block=block,
-            launch=self._supervisor.launch,
+            launch=self._pool.launch,
         )
 
     def _send(
@@ -117,19 +119,19 @@ class Timer:
             try:
                 reply = server.endpoint.generate(replace(ready[prompt.id], users=len(prompts)))
             except RefusedError as error:
-                return _failure(prompt, error)
+                return as_failure(prompt.id, error, prompt.origin)
             record = self._record(arm, prompt, reply, block)
             audited = prompt.id not in unaudited
             return replace(record, users=users, started_ms=started_ms, audited=audited)
 
-        running = self._supervisor.pool.running.values()
+        running = self._pool.running.values()
         with server.meter.measuring({pid for other in running for pid in other.meter.pids}):
             if len(prompts) == 1:
                 outcomes = [ask(prompts[0])]
             else:
                 outcomes, fell_behind = as_a_wave(ask, prompts, users)
                 if fell_behind and BEHIND not in arm.run.findings:
-                    self._supervisor.pool.store.add(arm.run, BEHIND)
+                    self._pool.store.add(arm.run, BEHIND)
         self._keep_remarks(arm, requests, prompts[0], server)
         usage, timed = server.meter.usage, sum(isinstance(own, Record) for own in outcomes)
         usage = replace(usage, energy_j=usage.energy_j and usage.energy_j / max(1, timed))
@@ -139,7 +141,7 @@ class Timer:
         if arm.baseline is arm and not prompt.greedy:
             for finding in requests.remarks(prompt, server.endpoint):
                 if finding not in arm.run.findings:
-                    self._supervisor.pool.store.add(arm.run, finding)
+                    self._pool.store.add(arm.run, finding)
 
     def _with_every_id(
         self, arm: Arm, requests: Requests, prompt: Prompt, record: Record
@@ -150,7 +152,7 @@ class Timer:
 
         if record.lost_ids and not arm.remembers:
             with suppress(RequestError):  # its audit will then say that the ids are missing
-                return self._supervisor.attempt(arm, repeat)
+                return self._pool.attempt(arm, repeat)
         return record
 
 
@@ -175,14 +177,3 @@ def _catch_up(server: Server, requests: Requests, prompt: Prompt) -> None:
         with suppress(RefusedError):
             earlier = requests.of(prompt.previous, server.endpoint)
             server.endpoint.generate(replace(earlier, max_tokens=1))
-
-
-def _failure(prompt: Prompt, error: RequestError) -> Failure:
-    if isinstance(error, OverContextError):
-        return Failure(prompt.id, "over_context", str(error), prompt.origin)
-    return Failure(
-        prompt.id,
-        "invalid" if isinstance(error, InvalidReplyError) else "error",
-        str(error),
-        prompt.origin,
-    )

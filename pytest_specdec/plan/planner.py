@@ -9,8 +9,8 @@ from pytest_specdec.analysis.faults.findings import server_trouble
 from pytest_specdec.cache import digest
 from pytest_specdec.engine import Engine, Launcher
 from pytest_specdec.errors import UnsupportedError
-from pytest_specdec.keys import hidden
 from pytest_specdec.kinds import UNKNOWN
+from pytest_specdec.masking import hidden
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.servers import now
 from pytest_specdec.prompts.diversity import MISSING_EXTRA, can_embed
@@ -84,6 +84,14 @@ class Planner:
             order=[prompt.id for prompt in prompts],
             reference=reference,
         )
+
+    def arms(self, cells: Sequence[Cell], prompts: Sequence[Prompt], purpose: str) -> list[Arm]:
+        """On new runs. The first cell is the others' baseline."""
+        baseline = self.arm(cells[0], prompts, purpose=purpose)
+        others = (
+            self.arm(cell, prompts, reference=baseline, purpose=purpose) for cell in cells[1:]
+        )
+        return [baseline, *others]
 
     def _can_reuse(self, run: Run, cell: Cell) -> bool:
         if run.config.session == self.session:

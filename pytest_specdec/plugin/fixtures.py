@@ -11,9 +11,9 @@ import pytest
 if TYPE_CHECKING:
     from pytest_specdec.analysis.cell.parts import CellResult
     from pytest_specdec.analysis.change.gate_rule import GateCell
+    from pytest_specdec.jobs.verdicts import CellVerdicts, GateVerdict
     from pytest_specdec.measure.servers import ServerPool
     from pytest_specdec.plugin.runner import Runner
-    from pytest_specdec.plugin.verdicts import CellVerdicts, GateVerdict
     from pytest_specdec.suite import Cell
 
 _FIGURES = ("speedup", "speedup_ci", "alpha", "tokens_per_round", "alpha_be", "alpha_be_cost")
@@ -47,7 +47,7 @@ def cell(request: pytest.FixtureRequest) -> Cell:
 @pytest.fixture(scope="session")
 def server_pool(request: pytest.FixtureRequest) -> Iterator[ServerPool]:
     """Owns every llama-server of the session."""
-    pool = _runner(request).session.rig.pool
+    pool = _runner(request).selected.job.rig.pool
     yield pool
     pool.close()
 
@@ -67,9 +67,9 @@ def measurement(request: pytest.FixtureRequest, cell: Cell, server_pool: ServerP
 @pytest.fixture
 def comparison(request: pytest.FixtureRequest, measurement: CellResult) -> CellVerdicts:
     """The measurement with its verdicts. Tests that use it don't run for baselines."""
-    from pytest_specdec.plugin.verdicts import CellVerdicts
+    from pytest_specdec.jobs.verdicts import CellVerdicts
 
-    return CellVerdicts(**vars(measurement), strict=_runner(request).strict)
+    return CellVerdicts(**vars(measurement), end_test=_runner(request).end_test)
 
 
 @pytest.fixture
@@ -77,15 +77,15 @@ def gate_verdict(
     request: pytest.FixtureRequest, cell: Cell, server_pool: ServerPool
 ) -> GateVerdict:
     """The cell on the new build against the old."""
-    from pytest_specdec.plugin.verdicts import GateVerdict
+    from pytest_specdec.jobs.verdicts import GateVerdict
 
     runner = _runner(request)
     result = runner.result(cell)
-    if not runner.session.is_gated(cell):
+    if not runner.selected.is_gated(cell):
         pytest.skip(f"{cell.id} is absent: {result.reason}")
-    verdict = runner.session.verdict(cell)
+    verdict = runner.selected.verdict(cell)
     request.node.user_properties += _properties(verdict, ("id", *_GATE_FIGURES))
-    return GateVerdict(**vars(verdict), strict=runner.gate_is_strict)
+    return GateVerdict(**vars(verdict), strict=runner.gate_is_strict, end_test=runner.end_test)
 
 
 @pytest.fixture

@@ -6,8 +6,6 @@ from typing import Any
 
 import pytest
 
-from pytest_specdec.analysis.outcomes import Outcome
-from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.errors import (
     NOTHING_MEASURED,
     InternalError,
@@ -102,7 +100,7 @@ class Owner:
                 if self._files:
                     summary, self._report = conclude_run(self._suite, self._options)
                     is_finished = session.exitstatus != pytest.ExitCode.INTERRUPTED
-                    if summary and is_finished and _is_an_empty_gate(summary):
+                    if summary and is_finished and summary.is_an_empty_gate:
                         session.exitstatus = NOTHING_MEASURED
         except SpecdecError as error:
             self.fatal(str(error), isinstance(error, InternalError))
@@ -116,8 +114,3 @@ class Owner:
             terminalreporter.write_line(self._report)
         if self._error:
             terminalreporter.write_line(f"ERROR: {inert(self._error)}", red=True)
-
-
-def _is_an_empty_gate(summary: Summary) -> bool:
-    is_gate = any(cell.entry.gate for cell in summary.cells)
-    return is_gate and summary.outcome is Outcome.NOT_MEASURED

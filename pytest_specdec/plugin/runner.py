@@ -19,7 +19,8 @@ from pytest_specdec.suite import Cell, cells_of
 
 if TYPE_CHECKING:
     from pytest_specdec.analysis.cell.parts import CellResult
-    from pytest_specdec.jobs.session import Session
+    from pytest_specdec.jobs.selected_cells import SelectedCells
+    from pytest_specdec.jobs.verdicts import Ending
     from pytest_specdec.plugin.owner import Owner
 
 _NAME = "specdec-runner"
@@ -33,12 +34,12 @@ class Runner:
         self._sent: dict[str, Any] = getattr(config, "workerinput", {}).get("specdec", {})
         self._cells: dict[str, list[Cell]] = {}
         self._by_parameter: dict[tuple[str, str], Cell] = {}
-        self._selected: list[Cell] = []
-        self._session: Session | None = None
+        self._to_measure: list[Cell] = []
+        self._selected: SelectedCells | None = None
         self._owner: Owner | Link | None = None
         self._error: SpecdecError | None = None
-        self.strict = bool(options.value(config, "strict"))
-        self.gate_is_strict = self.strict or not options.value(config, "no-strict")
+        self._strict = bool(options.value(config, "strict"))
+        self.gate_is_strict = self._strict or not options.value(config, "no-strict")
         try:
             with explained():
                 self._suite, self._options = suite_from(config), options_from(config)
@@ -91,7 +92,7 @@ class Runner:
             cells = {item: cell for item, cell in cells.items() if cell.campaign in wanted}
             items[:] = [item for item in items if item in cells or not self._find(item)]
         measuring = (c for i, c in cells.items() if "server_pool" in getattr(i, "fixturenames", ()))
-        self._selected = list(dict.fromkeys(measuring))
+        self._to_measure = list(dict.fromkeys(measuring))
         if self._sent:
             groups = {item.nodeid: cell.group_id for item, cell in cells.items()}
             Link(self._sent["channel"]).tell_groups(groups)
@@ -99,7 +100,7 @@ class Runner:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         idle = self._config.option.collectonly or self._config.option.setupplan
-        if self._selected and not self._is_worker and not idle and not session.testsfailed:
+        if self._to_measure and not self._is_worker and not idle and not session.testsfailed:
             try:
                 with explained():
                     self._prepare()
@@ -112,25 +113,32 @@ class Runner:
         result = getattr(item, "funcargs", {}).get("measurement") if self._find(item) else None
         if not (result and (result.status == "failed" or result.faults)):
             return (yield)
-        from pytest_specdec.plugin.verdicts import fail
-
         told = [f"failed: {result.reason}"] if result.status == "failed" else []
         told += [f"has a finding, {fault}" for fault in result.faults if fault.kind != "incomplete"]
         if result.status == "failed":
             item.runtest = lambda: None  # type: ignore[method-assign]  # it has no figures to test
         with suppress(pytest.xfail.Exception, pytest.skip.Exception):
             yield
-        fail("\n".join(f"{result.id} {text}" for text in told))
+        self.end_test("fail", "\n".join(f"{result.id} {text}" for text in told))
 
     @property
-    def session(self) -> Session:
+    def selected(self) -> SelectedCells:
         with self._guarded():
-            return self._session or self._prepare()
+            return self._selected or self._prepare()
 
     def result(self, cell: Cell) -> CellResult:
-        session = self.session
+        selected = self.selected
         with self._guarded():
-            return session.result(cell)
+            return selected.result(cell)
+
+    def end_test(self, how: Ending, reason: str) -> NoReturn:
+        if how == "inconclusive" and self._strict:
+            how, reason = "fail", f"{reason} (--specdec-strict)"
+        if how == "fail":
+            pytest.fail(inert(reason), pytrace=False)
+        if how == "skip":
+            pytest.skip(inert(reason))
+        pytest.xfail(inert(reason))
 
     def _connect(self) -> Owner | Link:
         if self._owner is None and not self._is_worker:
@@ -145,19 +153,19 @@ class Runner:
             self._owner = Link(self._sent["channel"])
         return self._owner
 
-    def _prepare(self) -> Session:
+    def _prepare(self) -> SelectedCells:
         from pytest_specdec.jobs.job import Job
-        from pytest_specdec.jobs.session import Session
+        from pytest_specdec.jobs.selected_cells import SelectedCells
         from pytest_specdec.store import Store
 
         owner = self._connect()
         settings = replace(self._options, **self._sent.get("options", {}))
-        session = Session(
-            Job(self._suite, settings, Store(owner.open()), owner.screen), self._selected
+        selected = SelectedCells(
+            Job(self._suite, settings, Store(owner.open()), owner.screen), self._to_measure
         )
-        session.prepare()
-        self._session = session
-        return session
+        selected.prepare()
+        self._selected = selected
+        return selected
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from pytest_specdec.records.index import grouped
 SEED = 42
 _T = TypeVar("_T")
 SYNTHETIC_KINDS = ("random", "consecutive")
-_CHARS_PER_TOKEN = 7  # generous, since the text is cut to length after tokenizing
+_MOST_CHARS_PER_TOKEN = 7  # generous, since the text is cut to length after tokenizing
 
 
 def draw(label: str, seed: int = SEED) -> float:
@@ -66,7 +66,7 @@ def at_length(prompts: list[Prompt], length: int, wanted: int) -> tuple[list[Pro
     for index, prompt in enumerate(prompts[:wanted]):
         parts, size = [prompt.text], len(prompt.text)
         for step in count(1):
-            if size >= length * _CHARS_PER_TOKEN:
+            if size >= length * _MOST_CHARS_PER_TOKEN:
                 break
             # What lies beyond 4 characters a token is most likely cut off again.
             repeats |= step >= len(prompts) and size < length * 4

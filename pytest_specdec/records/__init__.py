@@ -11,9 +11,9 @@ from pytest_specdec.records.audits import (
 from pytest_specdec.records.baselines import (
     GatePoint,
     GateRule,
-    Reference,
     StoredBaseline,
     StoredCell,
+    StoredReply,
 )
 from pytest_specdec.records.findings import Coverage, Finding
 from pytest_specdec.records.index import (
@@ -64,7 +64,6 @@ __all__ = [
     "Launch",
     "ModelFile",
     "Record",
-    "Reference",
     "Reply",
     "Rival",
     "Run",
@@ -75,6 +74,7 @@ __all__ = [
     "ServerCounts",
     "StoredBaseline",
     "StoredCell",
+    "StoredReply",
     "Thresholds",
     "Turn",
     "Usage",

@@ -14,7 +14,7 @@ class GateRule:
 
 
 @dataclass(frozen=True)
-class Reference:
+class StoredReply:
     """A reply that a later build should still give."""
 
     ids: str  # separated by spaces, which keeps a committed baseline short
@@ -40,7 +40,7 @@ class StoredCell:
     launches: int
     alpha: float | None = None
     prefill: dict[str, float] = field(default_factory=dict)  # by content, over the baseline's
-    replies: dict[str, Reference] = field(default_factory=dict)  # a baseline's, by content
+    replies: dict[str, StoredReply] = field(default_factory=dict)  # a baseline's, by content
 
 
 @dataclass(frozen=True)

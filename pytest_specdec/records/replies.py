@@ -220,7 +220,11 @@ class Failure:
 
     @property
     def is_incident(self) -> bool:
-        return self.cause in ("crash", "hang", "retried")
+        return self.is_breakdown or self.cause == "retried"
+
+    @property
+    def is_breakdown(self) -> bool:
+        return self.cause in ("crash", "hang")
 
 
 class LoggedRequest(NamedTuple):

@@ -6,8 +6,9 @@ from pytest_specdec.abilities import Repeats
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.analysis.change.two_folders import TwoFolders
 from pytest_specdec.analysis.summary import Summary
+from pytest_specdec.engine import at_temperature_0
 from pytest_specdec.registry import engine_module
-from pytest_specdec.report.answers.cells import WORST_CASE, WORST_CASE_SCRIPT
+from pytest_specdec.report.answers.cells import WORST_CASE_SCRIPT
 from pytest_specdec.report.answers.compare import compare_answer, compare_table
 from pytest_specdec.report.answers.ranking import answers
 from pytest_specdec.report.exports import ci
@@ -78,9 +79,8 @@ def _write_worst_case(cell: CellResult, store: Store) -> None:
     if isinstance(engine := engine_module(cell.config.engine), Repeats):
         run, position = str(cell.entry.run), cell.losslessness.cases[0].divergence.position
         prompt = cell.repeat_ids[: len(cell.repeat_ids) - position]
-        request = engine.greedy_request(prompt, cell.config.decoding["max_tokens"])
-        store.save_beside(run, WORST_CASE, request)
-        script = engine.how_to_repeat(cell.config, f"@{store.path_beside(run, WORST_CASE)}")
+        request = at_temperature_0(prompt, cell.config)
+        script = engine.script_of(cell.config, [request], "The reply that differed most.")
         store.files.write(store.path_beside(run, WORST_CASE_SCRIPT), script.encode())
 
 

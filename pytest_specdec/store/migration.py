@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_specdec.cache import digest
-from pytest_specdec.keys import hidden, hidden_digest, shown_option, shown_urls, shown_variables
+from pytest_specdec.masking import hidden, hidden_digest, shown_option, shown_urls, shown_variables
 from pytest_specdec.records import Asked, Entry, Record, Run, RunConfig, RunKey, Sampling
 from pytest_specdec.records.index import EDITION
 from pytest_specdec.records.pairs import LoadRun, lost_prompts, paired, runs_of

@@ -13,7 +13,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.keys import API_KEY, masked, shown_urls
+from pytest_specdec.masking import API_KEY, masked, shown_urls
 from pytest_specdec.resources import BENCH_CASES, FIXTURES
 from pytest_specdec.shell import command_line, split_words
 from pytest_specdec.suite.grid import all_cells

@@ -9,14 +9,14 @@ from dataclasses import replace
 import pytest
 
 from pytest_specdec.engine import Request
-from pytest_specdec.engines.llamacpp import greedy_request, how_to_repeat, script_of
+from pytest_specdec.engines.llamacpp import script_of
 from pytest_specdec.engines.llamacpp.locate import find_build
 from pytest_specdec.machine.process import free_port
 from pytest_specdec.store import LocalFiles, Store
 from tests.support.lab import PLAIN, is_running, serving, wait_for
 
 COMMAND = ["LLAMA_ARG_SPEC_TYPE=ngram-simple", *PLAIN, "--api-key", "hunter2"]
-BODY = json.dumps(greedy_request([40, 1], 4))
+ONE = [Request(ids=[40, 1], max_tokens=4)]
 
 
 def run(line, folder, **variables):
@@ -51,7 +51,7 @@ def test_the_worst_case_shows_its_fault_or_says_why_not(lab, lossy):
 
     with serving(*PLAIN) as url:
         assert "is in use" in run(lossy, lab.out, PORT=url.rpartition(":")[2]).stderr
-        running = how_to_repeat(replace(config_of(lab), command=[]), BODY)
+        running = script_of(replace(config_of(lab), command=[]), ONE, "one")
         assert len(replies(run(running, lab.out, URL=url))) == 1
 
     lab.build(wont_start_with="-m", last_words="the model is upside down")
@@ -77,7 +77,7 @@ def test_a_script_sends_chat_requests_and_prompts_too_long_for_an_argument(lab, 
 
 
 def test_a_bug_reports_script_needs_only_the_models_and_the_program(lab, lossy):
-    script = how_to_repeat(config_of(lab), BODY, portable=True)
+    script = script_of(config_of(lab), ONE, "one", portable=True)
     assert str(lab.folder) not in script
     (lab.folder / "bug.sh").write_text(script)
     path = f"{lab.folder / 'build'}:{os.environ['PATH']}"
@@ -91,5 +91,5 @@ def test_a_script_gets_past_a_real_servers_key(tiny, server):
     tiny.prompts(1)
     tiny.check("--max-tokens", 4, "--", *words)
     store = Store(LocalFiles(tiny.out))
-    script = how_to_repeat(store.config(tiny.cells()["tiny-solo"]["run"]), BODY)
+    script = script_of(store.config(tiny.cells()["tiny-solo"]["run"]), ONE, "one")
     assert len(replies(run(script, tiny.out, LLAMA_ARG_API_PREFIX="/v"))) == 1

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_specdec.analysis.faults.sequence import Exchange, Trouble, suspects
-from pytest_specdec.records import Record
+from pytest_specdec.analysis.faults.sequence import Exchange, suspects
+from pytest_specdec.records import Failure, Record
 from tests.support.lab import DRAFTING, flat
 
 REPLY = Record(
@@ -38,10 +38,10 @@ def kinds(*pairs):
         (SILENT, REPLY, ["stops-drafting"]),
         (replace(SILENT, tokens=[1, 3]), REPLY, []),
         (replace(SILENT, among_others=True), REPLY, []),
-        (Trouble("error", "500"), REPLY, ["errors"]),
-        (Trouble("error", "500"), Trouble("error", "500"), []),
-        (Trouble("error", "too long", is_over_context=True), REPLY, []),
-        (Trouble("crash", "abort"), Trouble("error", "500"), ["errors"]),
+        (Failure("", "error", "500"), REPLY, ["errors"]),
+        (Failure("", "error", "500"), Failure("", "error", "500"), []),
+        (Failure("", "over_context", "too long"), REPLY, []),
+        (Failure("", "crash", "abort"), Failure("", "error", "500"), ["errors"]),
     ],
 )
 def test_only_what_differs_for_the_same_reply_is_suspect(ours, theirs, expected):

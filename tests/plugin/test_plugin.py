@@ -83,7 +83,8 @@ def test_a_lossy_cell_fails_with_its_worst_case(lab):
     assert status == 1
     assert "prompt p4, token 9" in output
     assert "margin 2.50 nats" in output
-    assert lab.read(f"runs/{lab.cells()[CELL]['run']}/worst-case.json")["prompt"][-1] == 1
+    script = (lab.out / "runs" / lab.cells()[CELL]["run"] / "worst-case.sh").read_text()
+    assert ',1],"n_predict"' in script
 
 
 def test_sampled_replies_get_a_verdict(lab):

@@ -169,7 +169,7 @@ def test_health_finds_that_ngram_cache_stops_accepting(tiny):
 
 
 def test_headroom_needs_no_drafter(tiny, program, monkeypatch):
-    monkeypatch.setattr("pytest_specdec.jobs.doctor._SECONDS", 2)
+    monkeypatch.setattr("pytest_specdec.jobs.headroom._SECONDS", 2)
     status, output = tiny.specdec(
         "doctor", "--headroom", "--", program, "-m", "tiny.gguf", "-c", "512"
     )

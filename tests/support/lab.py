@@ -22,7 +22,7 @@ from pytest_specdec.cli import main
 from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.jobs.job import Options, open_job
 from pytest_specdec.jobs.publish import conclude_run
-from pytest_specdec.jobs.session import Session
+from pytest_specdec.jobs.selected_cells import measure_all
 from pytest_specdec.machine.process import ServerProcess
 from pytest_specdec.suite import cells_of, load_suite
 from tests.support.standin import help_text
@@ -189,10 +189,7 @@ class Lab:
         options = Options(**{"root": self.folder, "out": self.out, "detail": True} | options)
         cells = [cell for campaign in campaigns or ["final"] for cell in cells_of(suite, campaign)]
         with open_job(suite, options) as job:
-            session = Session(job, cells)
-            session.prepare()
-            for cell in cells:
-                session.result(cell)
+            measure_all(cells, job, announce=True)
             _, self.printed = conclude_run(suite, options)
         return self.cells()
 

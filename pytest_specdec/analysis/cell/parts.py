@@ -230,6 +230,11 @@ class CellResult(Status, Figures):
         return self.advised if self.advised.n else self
 
     @property
+    def speeds(self) -> Saving | Figures:
+        """Those to show, which are the whole session's where it has them."""
+        return self.session if self.session and self.session.tok_per_s else self.figures
+
+    @property
     def traffic_time_saved(self) -> float | None:
         return self.advised.time_saved if self.session else None
 

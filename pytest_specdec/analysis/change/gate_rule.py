@@ -117,11 +117,8 @@ class GateCell:
         if cause == "prefill":
             change = None if self.ttft_change is None else self.prefill_change
             return "prefill speed", change, self.prefill_change_ci
-        return (
-            "decoding speed" if self.metric == "tok/s" else self.metric,
-            self.change,
-            self.change_ci,
-        )
+        name = "decoding speed" if self.metric == "tok/s" else self.metric
+        return name, self.change, self.change_ci
 
 
 def judge_group(

@@ -10,7 +10,7 @@ from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.cell.parts import CellResult
 from pytest_specdec.cache import digest
 from pytest_specdec.known import LABELLED
-from pytest_specdec.records import Record, Reference, RunConfig, StoredCell
+from pytest_specdec.records import Record, RunConfig, StoredCell, StoredReply
 from pytest_specdec.records.index import grouped
 from pytest_specdec.records.pairs import LoadRun, Pair, on_one_clock, paired, runs_of, usable
 
@@ -79,7 +79,7 @@ def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
     firsts = (record for (record, _), *_ in rows.values())
     whole = [r for r in firsts if not (r.lost_ids or r.follows_our_reply)]
     replies = {
-        r.content: Reference(" ".join(map(str, r.tokens)), r.stop, _digests(r))
+        r.content: StoredReply(" ".join(map(str, r.tokens)), r.stop, _digests(r))
         for r in whole[:_STORED_REPLIES]
     }
     defaults = result.config.defaults if result.is_baseline else {}  # they are the build's
@@ -110,6 +110,6 @@ def _digests(record: Record) -> dict[str, str]:
     return {name: digest([text])[:8] for name, text in record.parts.items()}
 
 
-def changed_parts(record: Record, stored: Reference) -> list[str]:
+def changed_parts(record: Record, stored: StoredReply) -> list[str]:
     now = _digests(record)
     return [name for name, then in stored.parts.items() if now.get(name, then) != then]

@@ -21,7 +21,7 @@ _TRY_ANOTHER = "Try another build or drafter."
 _INCIDENTS = {"crash": "crashed", "hang": "hung", "retried": "gave an error"}
 BASELINE_DRAFTS = (
     "the baseline drafts, so speculation would be compared with itself. Take what turns it on "
-    "out of the target's arguments, its wrapper script or the system's config.ini"
+    "out of the target's arguments, its wrapper script or the server's own config file"
 )
 
 

@@ -7,12 +7,12 @@ replies were the same, and only a clear loss is a suspect.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal, cast
+from typing import cast
 
 from scipy.stats import fisher_exact
 
 from pytest_specdec.analysis.faults.symptoms import ENOUGH_ACCEPTED, had_room, leak
-from pytest_specdec.records import Record
+from pytest_specdec.records import Failure, Record
 from pytest_specdec.records.pairs import Pair
 
 _LEAST_REREAD = 16  # tokens; more than for the user's own turns, since two builds differ more
@@ -20,22 +20,13 @@ _BY_CHANCE = 0.005  # at the most, that rounding changes so many more replies on
 _LEAST_MISCOUNT, _LEAST_WASTED = 2, 40  # tokens
 
 
-@dataclass(frozen=True)
-class Trouble:
-    """In place of a reply."""
-
-    cause: Literal["error", "crash", "hang"]
-    message: str
-    is_over_context: bool = False  # two servers may have fitted themselves differently
-
-
 @dataclass(frozen=True, kw_only=True)
 class Exchange:
     """One request. A reply's `content` is the same for equal requests."""
 
     what: str
-    ours: Record | Trouble
-    theirs: Record | Trouble | None  # None if the other server didn't get to it
+    ours: Record | Failure
+    theirs: Record | Failure | None  # None if the other server didn't get to it
     repeats: str = ""
     may_fail: bool = False
 
@@ -51,7 +42,7 @@ class Suspect:
     at: int  # the exchange that shows it
     text: str  # completes "For that request, ..."
     is_certain: bool = False  # or it has to show again on fresh servers
-    trouble: Trouble | None = None
+    failure: Failure | None = None
 
 
 def suspects(
@@ -73,7 +64,7 @@ def suspects(
     else:
         comparable = alike
     found = [
-        *_troubles(exchanges, other, has_other_users),
+        *_failures(exchanges, other, has_other_users),
         *_read_again(pairs, other, ours_led),
         *_overlaps(pairs, other),
     ]
@@ -105,21 +96,22 @@ def _wrote_the_same(one: Record, other: Record) -> bool:
     return (one.tokens or one.text) == (other.tokens or other.text)
 
 
-def _troubles(
+def _failures(
     exchanges: Sequence[Exchange], other: str, has_other_users: bool
 ) -> Iterator[Suspect]:
     for at, exchange in enumerate(exchanges):
         ours, theirs = exchange.ours, exchange.theirs
-        if not isinstance(ours, Trouble):
+        if not isinstance(ours, Failure):
             continue
-        if ours.cause == "error":  # which counts only where the other server answered
-            is_excused = exchange.may_fail or ours.is_over_context or not isinstance(theirs, Record)
-        else:
-            is_excused = isinstance(theirs, Trouble) and theirs.cause != "error"
+        if ours.is_breakdown:
+            is_excused = isinstance(theirs, Failure) and theirs.is_breakdown
+        else:  # two servers may have fitted their contexts differently
+            may_fail = exchange.may_fail or ours.cause == "over_context"
+            is_excused = may_fail or not isinstance(theirs, Record)
         if not is_excused:
-            verb = {"error": "gave an error", "crash": "crashed", "hang": "hung"}[ours.cause]
+            verb = {"crash": "crashed", "hang": "hung"}.get(ours.cause, "gave an error")
             unlike = f", and {other} didn't" if theirs else ""
-            may_be_busy = has_other_users and ours.cause == "error"
+            may_be_busy = has_other_users and not ours.is_breakdown
             yield Suspect("errors", at, f"the server {verb}{unlike}", not may_be_busy, ours)
 
 

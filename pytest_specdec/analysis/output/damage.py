@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from pytest_specdec.records import Divergence, DivergenceKind, Reply
+from pytest_specdec.records import Audit, Divergence, DivergenceKind, Record, Reply
 from pytest_specdec.records.pairs import shared_length
 
 _USUAL_K = 16
@@ -111,3 +111,24 @@ def _lost_letters(text: str, spelt: str) -> bool:
     told, owed = ("".join(own.replace("\ufffd", "").split()) for own in (text, spelt))
     left_out = "".join(Counter(owed) - Counter(told))
     return left_out.isalnum() and not owed.startswith(told)
+
+
+def parting(record: Record, base: Record) -> Audit:
+    """Texts tell no token's place, so that is estimated from the characters."""
+    at = shared_length(record.text, base.text)
+    longer = max(record, base, key=lambda reply: len(reply.text))
+    position = longer.token_count * at // max(1, len(longer.text))
+    divergence = Divergence(
+        position=position,
+        kind="parted",
+        expected_text=base.text[at : at + _SHOWN_CHARS],
+        actual_text=record.text[at : at + _SHOWN_CHARS],
+        before=base.text[max(0, at - _SHOWN_CHARS) : at],
+    )
+    return Audit(
+        prompt=record.prompt,
+        block=record.block,
+        checked=position + 1,
+        total=max(record.token_count, position + 1),
+        divergences=[divergence],
+    )

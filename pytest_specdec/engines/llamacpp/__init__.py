@@ -14,8 +14,6 @@ from pytest_specdec.engines.llamacpp.known import KNOWN
 from pytest_specdec.engines.llamacpp.log import cpu_features
 from pytest_specdec.engines.llamacpp.logged_requests import is_log, read_log
 from pytest_specdec.engines.llamacpp.repeat import (
-    greedy_request,
-    how_to_repeat,
     script_of,
     what_to_compare,
     without_pins,
@@ -31,8 +29,6 @@ __all__ = [
     "answers_at",
     "builds_between",
     "cpu_features",
-    "greedy_request",
-    "how_to_repeat",
     "is_log",
     "kind_of_model",
     "meaning_of",

@@ -42,10 +42,10 @@ from pytest_specdec.errors import (
     SpecdecError,
     UnsupportedError,
 )
-from pytest_specdec.keys import hidden, hidden_digest, shown_variables
 from pytest_specdec.kinds import kind_named
 from pytest_specdec.machine.process import PORT, ServerProcess
 from pytest_specdec.machine.running_servers import only_serves
+from pytest_specdec.masking import hidden, hidden_digest, shown_variables
 from pytest_specdec.records import Finding, Launch
 from pytest_specdec.records.runs import UNIDENTIFIED
 from pytest_specdec.shell import command_line, short_path
@@ -312,8 +312,7 @@ class Launched(Client):
         return [token for token, kind in enumerate(kinds) if kind == _NORMAL_TOKEN]
 
     def why_gone(self, within: float = 0) -> str | None:
-        crashed = self._process.has_exited(within)
-        return f"it crashed with status {self._process.exit_status()}" if crashed else None
+        return self._process.why_gone(within)
 
     def stop(self) -> str:
         for process in self._in_container:  # a suspended one would hold up its runner

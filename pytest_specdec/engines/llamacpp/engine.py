@@ -23,8 +23,8 @@ from pytest_specdec.engines.llamacpp.own.remote import remote_launcher
 from pytest_specdec.engines.llamacpp.own.server import OwnServer
 from pytest_specdec.engines.llamacpp.pinned import command_to_paste, server_command
 from pytest_specdec.errors import SpecdecError, UnsupportedError, remedy
-from pytest_specdec.keys import hidden, without_credentials
 from pytest_specdec.machine.device import Device
+from pytest_specdec.masking import hidden, without_credentials
 from pytest_specdec.shell import runnable_line, short_path
 from pytest_specdec.suite import Cell, Suite
 from pytest_specdec.suite.cells import ModelRef, Source

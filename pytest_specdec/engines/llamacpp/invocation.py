@@ -18,10 +18,10 @@ from pytest_specdec.engines.llamacpp.drafting import draft_limit
 from pytest_specdec.engines.llamacpp.memory import memory_needed
 from pytest_specdec.engines.llamacpp.models.source import Model
 from pytest_specdec.engines.llamacpp.written_files import OUTPUTS
-from pytest_specdec.keys import hidden, is_credential, matters
 from pytest_specdec.kinds import Kind
 from pytest_specdec.machine import nvidia
 from pytest_specdec.machine.device import Device, ListsGpus, Memory
+from pytest_specdec.masking import hidden, is_credential, matters
 from pytest_specdec.records import Finding
 from pytest_specdec.records.runs import UNIDENTIFIED
 from pytest_specdec.scrubbing import Secrets

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from pytest_specdec.engines.llamacpp import replies
 from pytest_specdec.engines.llamacpp.arguments import Arguments
 from pytest_specdec.engines.llamacpp.samplers import COIN, GREEDY
-from pytest_specdec.keys import API_KEY, HIDDEN, masked, matters
+from pytest_specdec.masking import API_KEY, HIDDEN, masked, matters
 from pytest_specdec.shell import command_line, printable
 
 if TYPE_CHECKING:
@@ -101,18 +101,24 @@ def completion_body(request: Request) -> dict[str, Any]:
     }
 
 
-def script_of(config: RunConfig, requests: Sequence[Request], title: str) -> str:
+def script_of(
+    config: RunConfig, requests: Sequence[Request], title: str, portable: bool = False
+) -> str:
     *earlier, last = requests
     shown = ["content", "tokens", "timings", "completion_probabilities"]
-    steps = _TWICE.format(
-        others="\n".join(map(_unseen, earlier)), last=_line(last, {"response_fields": shown})
-    )
-    return _script(config, title, steps)
+    asking = _line(last, {"response_fields": shown})
+    steps = f"start\n{asking}\n"
+    if earlier:
+        steps = _TWICE.format(others="\n".join(map(_unseen, earlier)), last=asking)
+    config = _portable(config) if portable else config
+    comment = printable(title).replace("\n", " ")
+    server = _launched(config) if config.command else _RUNNING
+    return f"#!/bin/sh\n# {comment}\n{server}{_ASK}{steps}"
 
 
 def _line(request: Request, more: dict[str, Any]) -> str:
     """The body is piped, since a deep prompt is too long to be an argument of curl."""
-    body, route = completion_body(request) | more, ""
+    body, route = completion_body(request) | {"prompt": request.ids or "Hello"} | more, ""
     if request.chat:
         body, route = {**request.chat, "max_tokens": request.max_tokens}, f" {replies.CHAT}"
     text = json.dumps(body, separators=(",", ":"))
@@ -124,13 +130,6 @@ def _unseen(request: Request) -> str:
     hang_up = " 2>&1 | head -c 1000" if request.cancelled else ""
     background = " &" if request.alongside else ""
     return f"{_line(request, {'stream': request.cancelled})}{hang_up} >/dev/null{background}"
-
-
-def _script(config: RunConfig, title: str, steps: str) -> str:
-    comment = printable(title).replace("\n", " ")
-    return (
-        f"#!/bin/sh\n# {comment}\n{_launched(config) if config.command else _RUNNING}{_ASK}{steps}"
-    )
 
 
 def _launched(config: RunConfig) -> str:
@@ -170,22 +169,6 @@ def without_pins(config: RunConfig) -> str:
         lambda f: f != "-m" and (f in places or not pinned.help.is_speculative(f))
     )
     return command_line([*kept, *config.extra_args])
-
-
-def greedy_request(ids: list[int], max_tokens: int) -> dict[str, Any]:
-    return {
-        "prompt": ids or "Hello",
-        "n_predict": max_tokens,
-        "temperature": 0,
-        "cache_prompt": False,
-        "return_tokens": True,
-    }
-
-
-def how_to_repeat(config: RunConfig, body: str, portable: bool = False) -> str:
-    """`portable` leaves this machine's folders out."""
-    steps = f"start\nask {shlex.quote(body)}\n"
-    return _script(_portable(config) if portable else config, "One server, one request.", steps)
 
 
 def _portable(config: RunConfig) -> RunConfig:

@@ -111,7 +111,7 @@ class Launched(Client):
         return self._server.process.family()
 
     def why_gone(self, within: float = 0) -> str | None:
-        return self._server.why_gone(within)
+        return self._server.process.why_gone(within)
 
     def close(self) -> str:
         return self._server.close()

@@ -13,9 +13,9 @@ from pytest_specdec.engines.openai.dialects import Dialect, dialect_of
 from pytest_specdec.engines.shared.commands import words_and_variables
 from pytest_specdec.engines.shared.python_server import settings_in
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.keys import hidden
 from pytest_specdec.known import fits
 from pytest_specdec.machine.process import PORT
+from pytest_specdec.masking import hidden
 from pytest_specdec.records import Finding
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)

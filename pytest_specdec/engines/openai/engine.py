@@ -20,9 +20,9 @@ from pytest_specdec.engines.shared.python_server import (
 )
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.errors import RequestError, ServerError, SuiteError, remedy
-from pytest_specdec.keys import API_KEY, hidden, model_named_in, servers, shown_urls
 from pytest_specdec.kinds import UNKNOWN
 from pytest_specdec.machine.process import PORT
+from pytest_specdec.masking import API_KEY, hidden, model_named_in, servers, shown_urls
 from pytest_specdec.shell import short_path, split_words
 from pytest_specdec.suite import Cell, Suite
 from pytest_specdec.suite.cells import Source

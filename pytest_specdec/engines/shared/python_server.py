@@ -15,10 +15,10 @@ from pytest_specdec.engine import Description, Identity, Launcher, Placement
 from pytest_specdec.engines.shared.commands import text_of
 from pytest_specdec.engines.shared.transport import Transport
 from pytest_specdec.errors import BuildError, NoMemoryError, RequestError, ServerError, SuiteError
-from pytest_specdec.keys import hidden, hidden_digest, shown_variables, without_credentials
 from pytest_specdec.machine import nvidia
 from pytest_specdec.machine.device import Device, Gpu
 from pytest_specdec.machine.process import ServerProcess
+from pytest_specdec.masking import hidden, hidden_digest, shown_variables, without_credentials
 from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.shell import command_line, short_path
 
@@ -111,10 +111,6 @@ class PythonServer:
                 advice = "It ran out of memory. Lower its context, or its share of the GPU."
                 raise NoMemoryError(f"{message}{advice}\nCommand: {self._shown}") from error
             raise ServerError(f"{message}Command: {self._shown}") from error
-
-    def why_gone(self, within: float) -> str | None:
-        crashed = self.process.has_exited(within)
-        return f"it crashed with status {self.process.exit_status()}" if crashed else None
 
     def close(self) -> str:
         self.said = self._secrets.scrubbed(self.process.stop())

@@ -23,7 +23,7 @@ from pytest_specdec.errors import (
     RequestError,
     ServerError,
 )
-from pytest_specdec.keys import HIDDEN
+from pytest_specdec.masking import HIDDEN
 
 _OVER_CONTEXT = re.compile("maximum (context|model) length")  # OpenAI's words, and vLLM's
 _UNWATCHED_S, _UNWATCHED_BYTES = 5, 1 << 18

@@ -19,8 +19,8 @@ from pytest_specdec.engines.shared.python_server import (
 )
 from pytest_specdec.engines.vllm.arguments import KNOWN, Arguments, program_length
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.keys import hidden
 from pytest_specdec.machine.process import PORT
+from pytest_specdec.masking import hidden
 from pytest_specdec.shell import find_program
 
 API_KEY = "VLLM_API_KEY"

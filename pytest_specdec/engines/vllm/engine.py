@@ -15,7 +15,7 @@ from pytest_specdec.engines.vllm.drafting import Checkpoint
 from pytest_specdec.engines.vllm.launched import Start
 from pytest_specdec.engines.vllm.remote import remote_launcher
 from pytest_specdec.errors import SuiteError
-from pytest_specdec.keys import hidden
+from pytest_specdec.masking import hidden
 from pytest_specdec.shell import short_path
 from pytest_specdec.suite import Cell, Suite
 from pytest_specdec.suite.cells import Source, words_of

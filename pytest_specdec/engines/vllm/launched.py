@@ -72,7 +72,7 @@ class Launched(Client):
 
     def why_gone(self, within: float = 0) -> str | None:
         """Its front end outlives a dead engine for a while."""
-        crash = self._server.why_gone(within)
+        crash = self._server.process.why_gone(within)
         return crash or (None if self._http.is_healthy() else "its engine died")
 
     def close(self) -> str:

@@ -11,8 +11,8 @@ from pytest_specdec.engines.shared.transport import Transport, understood
 from pytest_specdec.engines.vllm.client import Client
 from pytest_specdec.engines.vllm.command import API_KEY
 from pytest_specdec.errors import RequestError, ServerError, SuiteError, remedy
-from pytest_specdec.keys import API_KEY as USUAL_KEY
-from pytest_specdec.keys import shown_urls
+from pytest_specdec.masking import API_KEY as USUAL_KEY
+from pytest_specdec.masking import shown_urls
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Source
 

@@ -7,9 +7,9 @@ from typing import Any
 from pytest_specdec.abilities import SchedulesDrafts, Tunes, needed
 from pytest_specdec.analysis.tuning import Standing
 from pytest_specdec.errors import NOTHING_KNOWN
-from pytest_specdec.jobs.job import Job, Options, engine_for, open_job
-from pytest_specdec.jobs.publish import drop_outdated, publish, save_asked
-from pytest_specdec.jobs.session import Session
+from pytest_specdec.jobs.job import Job, Options, open_job
+from pytest_specdec.jobs.publish import publish_run
+from pytest_specdec.jobs.selected_cells import SelectedCells
 from pytest_specdec.jobs.tuning.grid import with_own_drafters
 from pytest_specdec.jobs.tuning.search import Tuner, Tuning
 from pytest_specdec.jobs.tuning.users import UsersTuner
@@ -37,34 +37,32 @@ def run_tune(
     with open_job(suite, options) as job:
         written = cells_of(suite, "final")
         if len(suite.target) == 1 and any(cell.as_typed for cell in written):
-            engine = needed(engine_for(job, options.server), Tunes, "suggest settings to try")
+            engine = needed(job.planner.engine, Tunes, "suggest settings to try")
             found = engine.drafters_to_try(written[0])
             suite = with_own_drafters(suite, found, k, p_min)
-            job = Job(suite, options, job.store, job.screen)
+            job = replace(job, suite=suite)
         typed = [c for c in cells_of(suite, "final") if c.as_typed]
         chosen = matching(cells_of(suite, "final"), words)
         cells = with_baselines(
             [*(c for c in typed if any(c.setup == o.setup for o in chosen)), *chosen]
         )
-        session, tunings = Session(job, cells), []
-        session.prepare(announce=False)
-        baselines = [cell for cell in cells if cell.is_baseline]
+        SelectedCells(job, cells).prepare(announce=False)
+        baselines, tunings = [cell for cell in cells if cell.is_baseline], []
         for baseline in baselines:
             group = [cell for cell in cells if cell.baseline == baseline]
-            by_users = _users_tuner(session, baseline, options.users)
+            by_users = _users_tuner(job, baseline)
             share = (options.budget or 0) / len(baselines) / (2 if by_users else 1)
-            tuner = Tuner(session.planner, session.entries, session.rig, group, share, memory)
+            tuner = Tuner(job, group, share, memory)
             try:
-                tunings.append(tuner.run(session.prompts.in_order(baseline.setup)))
+                tunings.append(tuner.run())
             except KeyboardInterrupt:
                 say(_so_far(tunings, tuner.standings, options.asked))
                 raise
             if by_users:
                 tunings[-1] = _with_schedule(tunings[-1], by_users, group, share)
         job.screen.status("specdec: writing the report")
-        drop_outdated(job)
-        save_asked(suite, options)
-        summary = publish(out)
+        summary = publish_run(job)
+        assert summary
         stored = {decision.baseline.id: decision for decision in summary.decisions}
         tunings = [replace(own, decision=stored[own.baseline.id]) for own in tunings]
         answers = [_document(tuning) for tuning in tunings]
@@ -80,16 +78,16 @@ def run_tune(
     return summary.outcome.exit_status()
 
 
-def _users_tuner(session: Session, baseline: Cell, users: int | None) -> UsersTuner | None:
+def _users_tuner(job: Job, baseline: Cell) -> UsersTuner | None:
 
-    planner = session.planner
+    planner, users = job.planner, job.options.users
     if users is None and isinstance(planner.engine, SchedulesDrafts):
         users = planner.launcher(baseline).users
     if not users or users == 1:
         return None
     engine = needed(planner.engine, SchedulesDrafts, "change k with the number of users")
-    prompts = [own.turns()[0] for own in session.prompts.in_order(baseline.setup)]
-    return UsersTuner(planner, engine, session.rig, prompts, users)
+    prompts = [own.turns()[0] for own in job.prompts.in_order(baseline.setup)]
+    return UsersTuner(job, engine, prompts, users)
 
 
 def _with_schedule(tuning: Tuning, tuner: UsersTuner, cells: list[Cell], seconds: float) -> Tuning:

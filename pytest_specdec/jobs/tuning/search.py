@@ -18,15 +18,11 @@ from pytest_specdec.analysis.tuning import (
 )
 from pytest_specdec.deadline import seconds_left, within
 from pytest_specdec.errors import SuiteError
+from pytest_specdec.jobs.job import Job
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.loop import measure
-from pytest_specdec.measure.rig import Rig
 from pytest_specdec.measure.stop_rules.session import through_the_session
-from pytest_specdec.measure.stop_rules.walk import WalkLimits
-from pytest_specdec.plan.entries import Entries
-from pytest_specdec.plan.planner import Planner
 from pytest_specdec.plan.prompts import limits_of
-from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.suite import Cell
 
 _FIRST_SHARE, _CONFIRM_SHARE = 0.2, 0.4  # of the budget
@@ -48,35 +44,27 @@ class Tuning:
 
 class Tuner:
     def __init__(
-        self,
-        planner: Planner,
-        entries: Entries,
-        rig: Rig,
-        cells: Sequence[Cell],
-        seconds: float,
-        memory_limit: float | None,
+        self, job: Job, cells: Sequence[Cell], seconds: float, memory_limit: float | None
     ) -> None:
         """`cells` are one baseline, then its settings."""
-        self._planner, self._entries, self._rig = planner, entries, rig
+        self._planner, self._entries, self._rig = job.planner, job.entries, job.rig
         self._seconds, self._memory_limit = seconds, memory_limit
         self._baseline, *others = cells
-        self._present = [c for c in others if c.as_typed and not planner.why_absent(c)]
+        self._present = [c for c in others if c.as_typed and not job.planner.why_absent(c)]
         self._standings: dict[str, Standing] = {}
         self._settings = self._eligible([cell for cell in others if not cell.as_typed])
         self._speedups: dict[Cell, float] = {}  # of those that ran and are sound
         self._lengths: dict[object, list[Measured]] = defaultdict(list)  # by drafter
-        self._prompts: list[Prompt] = []
-        self._limits = WalkLimits(turns=[])
-
-    def run(self, conversations: list[Prompt]) -> Tuning:
-        setup, launcher = self._baseline.setup, self._planner.launcher(self._baseline)
-        self._prompts = [conversation.turns()[0] for conversation in conversations]
-        limits = limits_of(setup, self._prompts, launcher)
+        setup = self._baseline.setup
+        self._prompts = [conversation.turns()[0] for conversation in job.prompts.in_order(setup)]
+        limits = limits_of(setup, self._prompts, job.planner.launcher(self._baseline))
         # The recording's counts are of one setting, so all are run and judged without them.
         turns = [replace(turn, recorded=None) for turn in limits.turns]
         self._limits = replace(limits, turns=turns, users=max(turn.users for turn in turns))
-        reserved = self._rig.reserved(launcher.placement.device, setup, self._planner.session)
-        with reserved, within(self._seconds):
+
+    def run(self) -> Tuning:
+        device = self._planner.launcher(self._baseline).placement.device
+        with self._rig.reserved(device, self._baseline.setup), within(self._seconds):
             self._search()
             ranked = self._best_first()
             tuning = self._confirm(ranked[:1])
@@ -177,12 +165,8 @@ class Tuner:
         self, cells: Sequence[Cell], campaign: str, seconds: float
     ) -> list[tuple[Arm, CellResult]]:
         """The baseline comes first."""
-        arms: list[Arm] = []
-        for cell in [self._baseline, *cells]:
-            renamed, reference = replace(cell, campaign=campaign), arms[0] if arms else None
-            arms.append(
-                self._planner.arm(renamed, self._prompts, reference=reference, purpose=campaign)
-            )
+        renamed = [replace(cell, campaign=campaign) for cell in (self._baseline, *cells)]
+        arms = self._planner.arms(renamed, self._prompts, purpose=campaign)
         group = self._rig.group(arms, self._prompts)
         # Forks are left to the confirmation, which also meets other turns than the search did.
         is_final = campaign == "tune"

@@ -7,29 +7,26 @@ from pytest_specdec.abilities import SchedulesDrafts
 from pytest_specdec.analysis.cell.result import audited
 from pytest_specdec.analysis.tuning import Schedule, at_each, best_lengths, gains_of
 from pytest_specdec.deadline import within
+from pytest_specdec.jobs.job import Job
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.loop import Work, measure
-from pytest_specdec.measure.rig import Rig
 from pytest_specdec.measure.stop_rules.session import in_time, waves
-from pytest_specdec.plan.planner import Planner
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.suite import Cell
 
 _SEARCH_SHARE = 0.55  # of the time
-_PURPOSE = "users"
 
 
 @dataclass(frozen=True)
 class UsersTuner:
-    planner: Planner
+    job: Job
     engine: SchedulesDrafts
-    rig: Rig
     prompts: Sequence[Prompt]
     users: int
 
     def run(self, chosen: Cell, k: int, seconds: float) -> Schedule:
-        device = self.planner.launcher(chosen).placement.device
-        with self.rig.reserved(device, chosen.setup, self.planner.session), within(seconds):
+        device = self.job.planner.launcher(chosen).placement.device
+        with self.job.rig.reserved(device, chosen.setup), within(seconds):
             lengths = self._search(chosen, k, _SEARCH_SHARE * seconds)
             if set(lengths.values()) <= {k} or not any(lengths.values()):
                 return Schedule(users=self.users, k_by_users=lengths, by_users=[])
@@ -68,10 +65,8 @@ class UsersTuner:
 
     def _time(self, cells: Sequence[Cell], seconds: float) -> list[Arm]:
         """The baseline's arm comes first."""
-        arms = [self.planner.arm(cells[0].baseline, self.prompts, purpose=_PURPOSE)]
-        for cell in cells:
-            arms.append(self.planner.arm(cell, self.prompts, reference=arms[0], purpose=_PURPOSE))
+        arms = self.job.planner.arms([cells[0].baseline, *cells], self.prompts, purpose="users")
         blocks = list(waves(self.prompts, self.users))
         work = replace(Work.for_all(arms, [], seconds), choose=lambda left: in_time(blocks, left))
-        measure(self.rig.group(arms, self.prompts), [work])
+        measure(self.job.rig.group(arms, self.prompts), [work])
         return arms

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pytest_specdec.abilities import Repeats
-from pytest_specdec.analysis.faults.sequence import Suspect, Trouble
+from pytest_specdec.analysis.faults.sequence import Suspect
 from pytest_specdec.errors import remedy
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.sequence.plays import Batch, Transcript
-from pytest_specdec.records import Finding
+from pytest_specdec.records import Failure, Finding
 from pytest_specdec.registry import engine_module
 from pytest_specdec.store import Store
 
@@ -52,14 +52,14 @@ def _what_it_takes(before: Sequence[str]) -> str:
 
 def _cause(suspect: Suspect, plays: Transcript) -> str | None:
     """An error may be the first sign of a crash, whose log says more."""
-    troubles = [own for own in plays.answers[plays.arm] if isinstance(own, Trouble)]
-    fatal = next((own for own in troubles if own.cause != "error"), suspect.trouble)
-    return f"The cause: {fatal.message.rstrip('.')}." if fatal and suspect.trouble else None
+    failures = [own for own in plays.answers[plays.arm] if isinstance(own, Failure)]
+    fatal = next((own for own in failures if own.is_breakdown), suspect.failure)
+    return f"The cause: {fatal.message.rstrip('.')}." if fatal and suspect.failure else None
 
 
 def breakdowns_of_the_other(plays: Transcript) -> Iterator[Finding]:
     for own in plays.exchanges:
-        if isinstance(own.theirs, Trouble) and own.theirs.cause != "error":
+        if isinstance(own.theirs, Failure) and own.theirs.is_breakdown:
             headline = f"For {own.what}, {plays.other_name} broke down."
             yield Finding("errors", f"{headline} {own.theirs.message}", not plays.is_gate, headline)
 

@@ -1,14 +1,13 @@
 """Play a sequence on two servers, and cut whatever differs down to the fewest requests."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from pytest_specdec.abilities import GivesLogprobs
-from pytest_specdec.analysis.faults.sequence import Suspect, Trouble
-from pytest_specdec.deadline import OutOfTime
+from pytest_specdec.analysis.faults.sequence import Suspect
+from pytest_specdec.deadline import Countdown, OutOfTime, countdown
 from pytest_specdec.errors import RequestError, ServerError
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.progress import Progress
@@ -22,7 +21,7 @@ from pytest_specdec.measure.sequence.moves import Moves, SequenceSettings, Step
 from pytest_specdec.measure.sequence.plays import Batch, Sender, Transcript, wrong_text
 from pytest_specdec.measure.sequence.texts import PHRASES
 from pytest_specdec.measure.servers import ServerPool
-from pytest_specdec.records import Finding, Record
+from pytest_specdec.records import Failure, Finding, Record
 from pytest_specdec.records.findings import Coverage
 
 _AUDIT_SHARE = 0.5  # of a play's time
@@ -42,7 +41,7 @@ class Hunt:
         self, arm: Arm, other: Arm, extent: SequenceSettings, pool: ServerPool, progress: Progress
     ) -> None:
         self.arm, self._other, self._extent, self._pool = arm, other, extent, pool
-        self._player, self._plays = Sender(pool, progress), Transcript(arm, other)
+        self._sender, self._plays = Sender(pool, progress), Transcript(arm, other)
         self._moves: Moves | None = None
         self._leader_s = 0.0
         self._wrong_text: list[Suspect] = []
@@ -50,11 +49,11 @@ class Hunt:
 
     def run(self, seconds: float, follow_up_s: float) -> None:
         """On fresh servers, in about `seconds`. A suspect may take `follow_up_s` more."""
-        end = time.monotonic() + seconds
+        left = countdown(seconds)
         try:
             for arm in (self.arm, self._other):
                 with suppress(ServerError):  # the arm has the reason
-                    self._player.server(arm, fresh=True)
+                    self._sender.server(arm, fresh=True)
                     playing_s = max(seconds - 2 * arm.load_s, seconds / 2)
                     self.play_on(arm, self._leader_s or playing_s * _LEADER_SHARE)
         except OutOfTime:
@@ -62,7 +61,7 @@ class Hunt:
         except KeyboardInterrupt:
             self.conclude(0)
             raise
-        self.conclude(max(0, end - time.monotonic()) + follow_up_s)
+        self.conclude(max(0, left()) + follow_up_s)
 
     def play_on(self, arm: Arm, seconds: float) -> None:
         """The first server to play draws the sequence, from its own replies."""
@@ -74,28 +73,29 @@ class Hunt:
             or seconds <= 0
         ):
             return
-        is_first, began = not plays.answers, time.monotonic()
+        is_first = not plays.answers
+        left = countdown(
+            seconds if is_first else _FOLLOWER_TIME * self._leader_s + _FOLLOWER_GRACE_S
+        )
         played = plays.answers[arm] = []
 
         def send(steps: Sequence[Step]) -> list[Record | None]:
-            answers = self._player.send(arm, steps)
+            answers = self._sender.send(arm, steps)
             if is_first:
                 plays.moments.append(steps)
             played.extend(answers)
-            if any(isinstance(own, Trouble) and own.cause != "error" for own in answers):
+            if any(isinstance(own, Failure) and own.is_breakdown for own in answers):
                 raise _EndedError
             return [own if isinstance(own, Record) else None for own in answers]
 
         with suppress(_EndedError, RequestError, ServerError):
             if is_first:
                 self._leader_s = seconds
-                server, is_ours = self._player.server(arm), bool(arm.launcher.command)
-                self._moves = Moves(
-                    server, is_ours, self._extent, send, lambda: began + seconds - time.monotonic()
-                )
+                server, is_ours = self._sender.server(arm), bool(arm.launcher.command)
+                self._moves = Moves(server, is_ours, self._extent, send, left)
                 self._moves.play()
             for steps in () if is_first else plays.moments:
-                if time.monotonic() - began < _FOLLOWER_TIME * self._leader_s + _FOLLOWER_GRACE_S:
+                if left() > 0:
                     send(steps)
             self._ask_for_logprobs(arm)
         if not is_first:
@@ -112,14 +112,14 @@ class Hunt:
         """Adds the findings and the coverage to the run."""
         if self._moves is None or self.arm not in self._plays.answers:
             return
-        end, found = time.monotonic() + seconds, self._plays.suspects()
+        left, found = countdown(seconds), self._plays.suspects()
         found += [
             own for own in self._wrong_text if own.kind not in {other.kind for other in found}
         ]
         try:
             with suppress(OutOfTime, ServerError):
                 while found:
-                    if (shrunk := self._shrunk(found[0], end)) or found[0].is_certain:
+                    if (shrunk := self._shrunk(found[0], left)) or found[0].is_certain:
                         self._report(found[0], shrunk)
                     found.pop(0)
         finally:
@@ -134,15 +134,15 @@ class Hunt:
         self._pool.give_way_to(self._other)
         return wrong_text(plays, server.endpoint, _AUDIT_SHARE * self._leader_s)
 
-    def _shrunk(self, suspect: Suspect, end: float) -> tuple[Suspect, list[Batch]] | None:
+    def _shrunk(self, suspect: Suspect, left: Countdown) -> tuple[Suspect, list[Batch]] | None:
         """None if it doesn't show again. Raises OutOfTime if that couldn't be tried."""
         best: tuple[Suspect, list[Batch]] | None = None
-        tries, last_start = 0, end - self.arm.load_s - self._other.load_s
+        tries, loading_s = 0, self.arm.load_s + self._other.load_s
 
         def shows(moments: list[Batch]) -> bool:
             nonlocal best, tries
             tries += 1
-            if time.monotonic() > last_start or tries > _SHRINKING_TRIES:
+            if left() < loading_s or tries > _SHRINKING_TRIES:
                 raise OutOfTime
             plays = self._played_afresh(moments)
             found = plays.suspects() + (self._audit(plays) if suspect.kind == "history" else [])
@@ -161,11 +161,11 @@ class Hunt:
     def _played_afresh(self, moments: list[Batch]) -> Transcript:
         plays = Transcript(self.arm, self._other, moments)
         for arm in (self.arm, self._other):
-            self._player.server(arm, fresh=True)
+            self._sender.server(arm, fresh=True)
             plays.answers[arm] = []
             for steps in moments:
                 if arm in self._pool.running:
-                    plays.answers[arm] += self._player.send(arm, steps)
+                    plays.answers[arm] += self._sender.send(arm, steps)
         return plays
 
     def _report(self, first: Suspect, shrunk: tuple[Suspect, list[Batch]] | None = None) -> None:
@@ -175,7 +175,7 @@ class Hunt:
         self._pool.store.add(self.arm.run, replace(finding, requests=first.at + 1))
 
     def _ask_for_logprobs(self, arm: Arm) -> None:
-        endpoint = self._player.server(arm).endpoint
+        endpoint = self._sender.server(arm).endpoint
         if self._extent.is_long and isinstance(endpoint, GivesLogprobs):
             answer = endpoint.continue_greedily(endpoint.encode(PHRASES[0]), _LOGPROB_TOKENS, top=2)
             self._lacking_logprobs[arm] = len(answer.tokens) - sum(

@@ -8,6 +8,7 @@ from itertools import cycle, islice
 
 from pytest_specdec.abilities import HangsUp, Tokenizes
 from pytest_specdec.analysis.faults.symptoms import WINDOW, is_growing
+from pytest_specdec.deadline import Countdown
 from pytest_specdec.engine import Request
 from pytest_specdec.measure.requests import doubling_depths
 from pytest_specdec.measure.sequence.texts import IMAGE, PHRASES, PROSE, TOOL_CALL
@@ -70,7 +71,7 @@ class Moves:
         is_ours: bool,
         extent: SequenceSettings,
         send: Send,
-        left: Callable[[], float],
+        left: Countdown,
     ) -> None:
         """A server that isn't ours gets nothing that could harm it, or take its users' caches."""
         self._launch, self._is_ours, self._extent = server.started, is_ours, extent

@@ -1,7 +1,5 @@
 """One sequence as each of two servers went through it, and whether their texts differ."""
 
-import time
-import uuid
 from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,60 +8,54 @@ from functools import partial
 from itertools import accumulate, chain, repeat
 
 from pytest_specdec.abilities import GivesLogprobs, HangsUp
-from pytest_specdec.analysis.faults.sequence import Exchange, Suspect, Trouble, suspects
+from pytest_specdec.analysis.faults.sequence import Exchange, Suspect, suspects
 from pytest_specdec.analysis.output.lossless import judge
 from pytest_specdec.cache import digest
+from pytest_specdec.deadline import Countdown, countdown
 from pytest_specdec.engine import Endpoint
-from pytest_specdec.errors import DisconnectedError, OverContextError, RequestError, ServerError
+from pytest_specdec.errors import RequestError, ServerError
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.audit import Auditor, audit_without_server, calibrate
 from pytest_specdec.measure.concurrency import at_once
 from pytest_specdec.measure.progress import Progress
 from pytest_specdec.measure.sequence.moves import Step
 from pytest_specdec.measure.sequence.texts import IMAGE, PROSE
-from pytest_specdec.measure.servers import Server, ServerPool, Supervisor
-from pytest_specdec.records import Audit, Calibration, Record, Reply, Usage
+from pytest_specdec.measure.servers import Server, ServerPool
+from pytest_specdec.records import Audit, Calibration, Failure, Record, Reply, Usage
 
-Played = Record | Trouble
 Batch = Sequence[Step]  # steps that are sent together
 _LEAST_AUDITS = 8  # of replies that differ, however long they take
 
 
 class Sender:
+    """Unlike a timed request, a step is never tried again."""
+
     def __init__(self, pool: ServerPool, progress: Progress) -> None:
-        self.pool, self._progress, self._supervisor = pool, progress, Supervisor(pool)
+        self._pool, self._progress = pool, progress
 
     def server(self, arm: Arm, fresh: bool = False) -> Server:
         """Raises ServerError if it won't start."""
-        if fresh or arm not in self.pool.running:
-            self.pool.close()
-            self._supervisor.launch = uuid.uuid4().hex[:12]
-        if (server := self._supervisor.server(arm)) is None:
+        if fresh:
+            self._pool.begin_launch()
+        elif arm not in self._pool.running:
+            self._pool.close()
+        if (server := self._pool.server(arm)) is None:
             raise ServerError(arm.failure)
         return server
 
-    def send(self, arm: Arm, steps: Sequence[Step]) -> list[Played]:
+    def send(self, arm: Arm, steps: Sequence[Step]) -> list[Record | Failure]:
         """At the same moment. A server that is gone or silent is stopped."""
         server = self.server(arm)
         self._progress.show(f"looking for faults: {steps[0].what}")
         with server.meter.measuring(set()):
             ask = partial(_ask, server, len(steps))
             answers = at_once(ask, steps) if steps[1:] else [ask(steps[0])]
-        played: list[Played] = []
-        for step, answer in zip(steps, answers, strict=True):
-            if isinstance(answer, Reply):
-                played.append(_record(step, answer, len(steps), server.meter.usage))
-            else:
-                played.append(self._trouble(arm, server, answer))
-        return played
-
-    def _trouble(self, arm: Arm, server: Server, error: Exception) -> Trouble:
-        gone = server.why_gone(0.5 if isinstance(error, DisconnectedError) else 0)
-        if not gone and isinstance(error, RequestError):
-            return Trouble("error", str(error), isinstance(error, OverContextError))
-        return Trouble(
-            "crash" if gone else "hang", f"{gone or error}. Its log says: {self.pool.stop(arm)}"
-        )
+        return [
+            _record(step, answer, len(steps), server.meter.usage)
+            if isinstance(answer, Reply)
+            else self._pool.failure(arm, server, answer, step.what)
+            for step, answer in zip(steps, answers, strict=True)
+        ]
 
 
 def _ask(server: Server, users: int, step: Step) -> Reply | Exception:
@@ -99,7 +91,9 @@ class Transcript:
     arm: Arm
     other: Arm
     moments: list[Batch] = field(default_factory=list)
-    answers: dict[Arm, list[Played]] = field(default_factory=dict)  # in the order of playing
+    answers: dict[Arm, list[Record | Failure]] = field(
+        default_factory=dict
+    )  # in the order of playing
 
     @property
     def is_gate(self) -> bool:
@@ -146,7 +140,7 @@ class Transcript:
 
 def wrong_text(plays: Transcript, other: Endpoint, seconds: float) -> list[Suspect]:
     """By the word of the `other` server. These audits are no part of the run's verdict."""
-    audits, noise = _audits(plays, other, time.monotonic() + seconds), list[Calibration]()
+    audits, noise = _audits(plays, other, countdown(seconds)), list[Calibration]()
     if audits and isinstance(other, GivesLogprobs):
         with suppress(RequestError, ServerError):
             noise = [calibrate(other, "", other.encode(PROSE[:200]), cached=False)]
@@ -160,7 +154,7 @@ def wrong_text(plays: Transcript, other: Endpoint, seconds: float) -> list[Suspe
     return [Suspect("history", at, text, is_certain=True)]
 
 
-def _audits(plays: Transcript, other: Endpoint, until: float) -> dict[int, Audit]:
+def _audits(plays: Transcript, other: Endpoint, left: Countdown) -> dict[int, Audit]:
     """Of the replies that differ, by their place. The last go first, since they are cached."""
     audits, seen, steps = dict[int, Audit](), set[tuple[str, str, str]](), plays.steps
     for at, exchange in reversed(list(enumerate(plays.exchanges))):
@@ -173,7 +167,7 @@ def _audits(plays: Transcript, other: Endpoint, until: float) -> dict[int, Audit
             continue
         seen.add(reply)
         audit, ids = audit_without_server(ours, theirs, plays.arm.k), steps[at].request.ids
-        has_time = len(audits) < _LEAST_AUDITS or time.monotonic() < until
+        has_time = len(audits) < _LEAST_AUDITS or left() > 0
         if not audit and ids and has_time and isinstance(other, GivesLogprobs):
             with suppress(RequestError, ServerError):
                 audit = Auditor(other, ids, ours, theirs, plays.arm.k).audit(0)

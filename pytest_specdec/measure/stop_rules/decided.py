@@ -1,21 +1,21 @@
 """Many short launches, until each cell of a gate is decided."""
 
 import math
-import time
 from collections.abc import Callable, Iterator
 
 from pytest_specdec.analysis.change.gate_rule import GateCell
+from pytest_specdec.deadline import countdown
 from pytest_specdec.measure import one_core
-from pytest_specdec.measure.arm import Arm, on_both_builds
+from pytest_specdec.measure.arm import on_both_builds
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import WayOfTiming, Work, on_one_core, side_by_side
+from pytest_specdec.measure.stop_rules.launch_size import launch_size, loading_in_seconds
 from pytest_specdec.measure.stop_rules.session import short_requests
 from pytest_specdec.prompts.prompt import Prompt, cycle_from
 from pytest_specdec.screen import duration
 from pytest_specdec.suite.schema import Gate
 
 _LEAST_LAUNCHES, _LEAST_LAUNCHES_ON_ONE_CORE = 5, 4
-_LAUNCH_IN_LOADS = 7
 _THREADS_SHARE = 0.3  # of the budget, at most
 _THREADS_S = 12  # for each cell, in one launch
 _MOST_THREADS_LAUNCHES = 3
@@ -36,7 +36,7 @@ class UntilDecided:
     ) -> None:
         self._group, self._prompts, self._settings = group, prompts, settings
         self._seconds, self._undecided, self._checks_threads = seconds, undecided, checks_threads
-        self._deadline = time.monotonic() + seconds
+        self._left = countdown(seconds)
         self._arms, self._position = group.arms, 0
         # The interval is over launches, so a short budget buys short ones, not few.
         self._launch_s = seconds / settings.launches
@@ -54,10 +54,6 @@ class UntilDecided:
         yield from self._replies(side_by_side)
         while self._open_cells() and self._can_launch(side_by_side):
             yield from self._replies(side_by_side)
-
-    @property
-    def _left_s(self) -> float:
-        return self._deadline - time.monotonic()
 
     def _why_not_on_one_core(self) -> str | None:
         if why := one_core.why_not_on_one_core(self._arms):
@@ -77,7 +73,7 @@ class UntilDecided:
             threads_s = min(_THREADS_SHARE * self._seconds, _THREADS_S * len(cells))
             is_wanted = self._checks_threads and any(cell.wants_threads for cell in cells)
             if is_wanted and self._threads_are_due(threads_s) and self._wait_for_idle_cpus():
-                yield from self._threads(min(threads_s, self._left_s))
+                yield from self._threads(min(threads_s, self._left()))
             elif self._can_launch(on_one_core):
                 yield from self._replies(on_one_core)
             else:
@@ -85,7 +81,7 @@ class UntilDecided:
 
     def _can_launch(self, timing: WayOfTiming) -> bool:
         is_allowed = self._timings.count(timing) < self._settings.launches
-        return is_allowed and self._left_s > self._shortest_s
+        return is_allowed and self._left() > self._shortest_s
 
     def _threads_are_due(self, seconds: float) -> bool:
         tries = self._timings.count(side_by_side)
@@ -95,7 +91,7 @@ class UntilDecided:
             return True
         if tries:
             return self._timings[-1] is on_one_core  # the two kinds take turns
-        is_last_chance = self._left_s < seconds + self._shortest_s
+        is_last_chance = self._left() < seconds + self._shortest_s
         return len(self._timings) >= _LAUNCHES_BEFORE_THREADS or is_last_chance
 
     def _open_cells(self) -> list[GateCell]:
@@ -107,8 +103,8 @@ class UntilDecided:
 
     def _wait_for_idle_cpus(self) -> bool:
         """Threads spin while they wait for each other, so on busy CPUs they all but stand still."""
-        give_up = time.monotonic() + self._shortest_s / 2
-        while time.monotonic() < give_up and self._left_s > self._shortest_s:
+        patience = countdown(self._shortest_s / 2)
+        while patience() > 0 and self._left() > self._shortest_s:
             if self._arms[0].device.has_idle_cpus():
                 return True
         return False
@@ -122,13 +118,14 @@ class UntilDecided:
 
     def _replies(self, timing: WayOfTiming) -> Iterator[Work]:
         batch = self._batch(self._settings.prompts_per_launch)
-        work = Work.for_all(self._arms, batch, min(self._launch_s, self._left_s), timing)
+        work = Work.for_all(self._arms, batch, min(self._launch_s, self._left()), timing)
         yield from self._launch(work)
-        loading_s = min(work.took, _loading_s(self._arms))
+        loading_s = min(work.took, loading_in_seconds(self._arms))
         self._shortest_s = loading_s + (work.took - loading_s) / max(1, work.done)
-        worthwhile_s = max(_LAUNCH_IN_LOADS * loading_s, self._shortest_s)
         if timing is not on_one_core:  # which has little noise, and gains most from more launches
-            self._launch_s = max(self._launch_s, min(worthwhile_s, self._seconds / _LEAST_LAUNCHES))
+            most = self._seconds / _LEAST_LAUNCHES
+            wanted = max(self._launch_s, min(self._shortest_s, most))
+            self._launch_s = launch_size(wanted, loading_s, most)
 
     def _launch(self, work: Work) -> Iterator[Work]:
         yield work
@@ -141,7 +138,3 @@ class UntilDecided:
         if self._group.is_cached or any(arm.remembers for arm in self._arms):
             size = min(size, len(self._prompts))  # so that no prompt comes twice
         return cycle_from(self._prompts, self._position, size)
-
-
-def _loading_s(arms: list[Arm]) -> float:
-    return sum(arm.load_s for arm in arms)

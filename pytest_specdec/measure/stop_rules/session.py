@@ -2,11 +2,12 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, cycle, islice
 
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND
+from pytest_specdec.deadline import Countdown, countdown, keeping
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import Block, WayOfTiming, Work, on_one_core, side_by_side
@@ -31,8 +32,9 @@ def through_the_session(
     forks: bool = True,
     hunts: Sequence[Hunt] = (),
 ) -> Iterator[Work]:
-    end, arms = time.monotonic() + seconds, group.cells or group.arms
-    if not any(arm.lacking() for arm in arms) and not _lacks_waves(arms, limits):
+    in_all, arms = countdown(seconds), group.cells or group.arms
+    has_waves = _lacks_waves(arms, limits)
+    if not (has_waves or any(arm.lacking() for arm in arms)):
         return
 
     def play_sequences(arm: Arm) -> None:
@@ -40,42 +42,47 @@ def through_the_session(
             hunt.play_on(arm, _SEQUENCE_SHARE * seconds / len(hunts))
 
     def launch(timing: WayOfTiming, share: float, turns: bool, users: bool) -> Work:
-        def blocks(in_the_launch: Callable[[], float]) -> Iterator[Block]:
+        def blocks(in_the_launch: Countdown) -> Iterator[Block]:
             owed = min(sum(hunt.seconds_owed for hunt in hunts), _USERS_SHARE * seconds)
-
-            def left() -> float:
-                return in_the_launch() - owed
-
-            for_waves = _USERS_SHARE * left() * (turns and users)
+            left = keeping(owed, in_the_launch)
             if turns:
-                yield from _turns(Walk(group, limits, seed), limits, lambda: left() - for_waves)
+                for_waves = _USERS_SHARE * left() * users
+                yield from _turns(Walk(group, limits, seed), limits, keeping(for_waves, left))
             if users:
                 yield from in_time(waves(group.prompts, limits.users), left)
 
-        work = Work.for_all(arms, [], share * (end - time.monotonic()), timing)
+        work = Work.for_all(arms, [], share * in_all(), timing)
         return replace(work, choose=blocks, forks=forks, first=play_sequences)
 
-    has_waves = _lacks_waves(arms, limits)
-    if can_share_a_core(group):
-        yield launch(on_one_core, 1 - _USERS_SHARE * has_waves, turns=True, users=False)
+    for timing in ways_of_timing(group):
+        # Users share a server's threads, so their waves can't run on one core.
+        waves_wait = has_waves and timing is on_one_core
+        share = 1 - _USERS_SHARE * waves_wait
+        yield launch(timing, share, turns=True, users=has_waves and not waves_wait)
+    if waves_wait:
+        yield launch(side_by_side, 1, turns=False, users=True)
+
+
+def ways_of_timing(group: Group) -> Iterator[WayOfTiming]:
+    """A shared core where it suits. If there is none, or it turns out unfit, the usual clock."""
+    if _can_share_a_core(group):
+        yield on_one_core
         if not group.why_not_on_one_core:
-            if has_waves:  # users share a server's threads, so this needs them all
-                yield launch(side_by_side, 1, turns=False, users=True)
             return
-    yield launch(side_by_side, 1, turns=True, users=has_waves)
+    yield side_by_side
 
 
-def _turns(walk: Walk, limits: WalkLimits, left: Callable[[], float]) -> Iterator[Block]:
+def _turns(walk: Walk, limits: WalkLimits, left: Countdown) -> Iterator[Block]:
     if limits.is_ours:
         yield from walk.deepening(left)
         return
     longest = max(turn.size for turn in limits.turns) / CHARS_PER_TOKEN
     for_deeper = _DEEPER_SHARE * left() * ((limits.depth or 0) > EXTRAPOLATED_BEYOND * longest)
-    yield from walk.through_the_traffic(lambda: left() - for_deeper)
+    yield from walk.through_the_traffic(keeping(for_deeper, left))
     yield from walk.beyond_the_traffic(short_requests(walk.prompts), left)
 
 
-def can_share_a_core(group: Group) -> bool:
+def _can_share_a_core(group: Group) -> bool:
     """That is where timing is noisiest, and where one thread is most like the user's few."""
     if group.why_not_on_one_core or why_not_on_one_core(group.arms) or not group.cells:
         return False
@@ -88,7 +95,7 @@ def _lacks_waves(arms: Sequence[Arm], limits: WalkLimits) -> bool:
     return min(most) < limits.users and any(arm.reference for arm in arms)
 
 
-def in_time(blocks: Iterable[Block], left: Callable[[], float]) -> Iterator[Block]:
+def in_time(blocks: Iterable[Block], left: Countdown) -> Iterator[Block]:
     """A wave takes no longer than its requests would, one after another."""
     each_s = 0.0
     for block in blocks:

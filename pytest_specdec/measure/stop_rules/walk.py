@@ -6,7 +6,7 @@ The walk only goes forward through a conversation, so each server reads each tok
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, zip_longest
 from typing import Any
@@ -16,9 +16,16 @@ import numpy as np
 from pytest_specdec.analysis.basis.intervals import Floats
 from pytest_specdec.analysis.session.counts import Counts, Curve, counts_of
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND
+from pytest_specdec.deadline import Countdown
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import Block
-from pytest_specdec.measure.requests import GREEDY_TOKENS, SHALLOWEST, doubling_depths, usual_limit
+from pytest_specdec.measure.requests import (
+    GREEDY_REPEATS,
+    GREEDY_TOKENS,
+    SHALLOWEST,
+    doubling_depths,
+    usual_limit,
+)
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records import Record
 from pytest_specdec.records.index import CHARS_PER_TOKEN, LONGEST_REPLY, Turn
@@ -31,7 +38,7 @@ _OPENING_TURNS = 3  # of our own session, which have nothing in front of them
 _FIRST_TURN_SHARE = 1 / 8  # of the time, since nothing is known of the pace yet
 _DEEPEST_SHARE, _LATER_SHARE = 0.5, 0.25  # of the time left, at the least, for one conversation
 _OVERRUN = 1.5  # of a reply's even share of the time, since most replies end sooner
-_GREEDY_REPEATS, _GREEDY_SHARE = 4, 0.05  # at the most; and of the time that is left, for one
+_GREEDY_SHARE = 0.05  # of the time that is left, for one repeat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +66,7 @@ class Walk:
         self._greedy_repeats = 0
         self._counts = self._count()
 
-    def through_the_traffic(self, left: Callable[[], float]) -> Iterator[Block]:
+    def through_the_traffic(self, left: Countdown) -> Iterator[Block]:
         conversations: dict[tuple[bool, str], list[int]] = {}
         lacking = self._lacking()
         for turn, prompt in enumerate(self.prompts):
@@ -79,7 +86,7 @@ class Walk:
         found = ([t for t in own if self._counts.depth[t] <= deepest] for own in conversations)
         return [own for own in found if own and not self._group.all_will_fail]
 
-    def _sample(self, conversations: list[list[int]], left: Callable[[], float]) -> Iterator[Block]:
+    def _sample(self, conversations: list[list[int]], left: Countdown) -> Iterator[Block]:
         """The deepest conversation first, and then others by chance, while the time lasts."""
         deepest = max(conversations, key=lambda own: self._counts.depth[own].max())
         others = [own for own in conversations if own is not deepest]
@@ -128,7 +135,7 @@ class Walk:
         sharers = count if counts.has_drafts else 2
         return self._rng.choices(window, weights.tolist())[0], _OVERRUN * spare_s / sharers
 
-    def _run(self, turn: int, seconds: float, left: Callable[[], float]) -> Iterator[Block]:
+    def _run(self, turn: int, seconds: float, left: Countdown) -> Iterator[Block]:
         prompt, depth = self.prompts[turn], self._counts.depth[turn]
         if prompt.follows and prompt.follows.id not in self._ran():
             return
@@ -152,7 +159,7 @@ class Walk:
             min(tokens, max(self._usual_limit, seconds / token_s) if token_s else self._usual_limit)
         )
 
-    def deepening(self, left: Callable[[], float]) -> Iterator[Block]:
+    def deepening(self, left: Countdown) -> Iterator[Block]:
         """Our own requests, behind a context that grows as far as the server and the time allow."""
         lacking = self._lacking()
         prompts = [prompt for prompt in self.prompts if prompt.id in lacking]
@@ -168,7 +175,7 @@ class Walk:
             if self._fits(padded := _padded(prompt, reached) if reached else prompt, left()):
                 yield from self._send(padded, left)
 
-    def beyond_the_traffic(self, short: list[Prompt], left: Callable[[], float]) -> Iterator[Block]:
+    def beyond_the_traffic(self, short: list[Prompt], left: Countdown) -> Iterator[Block]:
         """Two short requests at each doubling, where a greater depth was asked for."""
         start, deepest = EXTRAPOLATED_BEYOND * self._counts.depth.max(), self._limits.depth or 0
         done = {record.depth for record in self._group.arms[0].run.records}
@@ -200,7 +207,7 @@ class Walk:
     def _reply_s(self, prompt: Prompt, depth: float) -> float:
         return float(usual_limit(prompt, self._usual_limit) * self._writing.at(depth))
 
-    def _send(self, prompt: Prompt, left: Callable[[], float]) -> Iterator[Block]:
+    def _send(self, prompt: Prompt, left: Countdown) -> Iterator[Block]:
         began, read = time.monotonic(), self._read.get(_conversation(prompt), 0)
         yield [replace(prompt, previous=None)]
         self._sent.append(prompt)
@@ -225,7 +232,7 @@ class Walk:
 
     def _is_worth_repeating(self, prompt: Prompt, record: Record, seconds: float) -> bool:
         """At temperature 0 a wrong token is plainest, and a stream shows each round."""
-        wanted = _GREEDY_REPEATS if record.sampling else int(not record.drafted)
+        wanted = GREEDY_REPEATS if record.sampling else int(not record.drafted)
         is_due = self._greedy_repeats < min(wanted, (len(self._sent) + 1) // 2)
         repeat_s = GREEDY_TOKENS * self._writing.at(record.depth)
         is_fit = self._group.cells and not (prompt.has_media or prompt.extra)

@@ -9,19 +9,19 @@ from pytest_specdec.analysis.speed.stopping import Stopping
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import Work
+from pytest_specdec.measure.stop_rules.launch_size import launch_size, loading_in_prompts
 from pytest_specdec.records.index import grouped
 
 _ONE_LAUNCH_UP_TO = 24  # prompts
 _LAUNCHES = 10
-_SWAPPED_LAUNCHES = 10
 
 
 def every_prompt(group: Group, first: int | None = None) -> Iterator[Work]:
     """With `first`, only so many."""
-    if first is None and len(group.prompts) > _launch_size(group):
+    if first is None and len(group.prompts) > _prompts_per_launch(group):
         yield from one_pass_for_those_that_remember(group)
     tried = {prompt.id for prompt in group.prompts[first:]} if first else set()
-    while (work := still_lacking(group, group.arms, tried, _launch_size(group))).prompts:
+    while (work := still_lacking(group, group.arms, tried, _prompts_per_launch(group))).prompts:
         yield work
         tried |= {prompt.id for prompt in work.prompts}
 
@@ -44,14 +44,14 @@ def still_lacking(
     return Work(prompts=prompts, wanted={arm: own & ids for arm, own in lacking.items()})
 
 
-def _launch_size(group: Group) -> int:
+def _prompts_per_launch(group: Group) -> int:
     total = len(group.prompts)
     if group.together and total <= _ONE_LAUNCH_UP_TO:
         return total
-    cheap = 0 if group.together else group.cheap_launch_size()
-    size = max(LAUNCH_SIZE, math.ceil(total / _LAUNCHES), cheap)
     # Swapped servers run minutes apart, and only several launches show the noise between them.
-    size = min(size, math.ceil(total / MIN_LAUNCHES))
+    most = math.ceil(total / MIN_LAUNCHES)
+    wanted = min(max(LAUNCH_SIZE, total / _LAUNCHES), most)
+    size = launch_size(wanted, 0 if group.together else loading_in_prompts(group.arms), most)
     return math.ceil(size / group.block_size) * group.block_size
 
 
@@ -63,8 +63,12 @@ def to_precision(group: Group, precision: float) -> Iterator[Work]:
     yield from one_pass_for_those_that_remember(group)
     order = [prompt.id for prompt in group.prompts]
     stopping = Stopping(group.cells, _replay_sources(group), order, precision)
-    longest = LAUNCH_SIZE if group.together else len(order) // _SWAPPED_LAUNCHES
-    while planned := stopping.next_launch(min(group.cheap_launch_size(), longest)):
+    most = LAUNCH_SIZE if group.together else len(order) // _LAUNCHES
+
+    def least() -> int:
+        return math.ceil(launch_size(0, loading_in_prompts(group.arms), most))
+
+    while planned := stopping.next_launch(least()):
         ids = set().union(*planned.values())
         yield Work(
             prompts=[prompt for prompt in group.prompts if prompt.id in ids],

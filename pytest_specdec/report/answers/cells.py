@@ -20,7 +20,7 @@ from pytest_specdec.shell import counted
 from pytest_specdec.store import Store
 
 MISMATCH_BELOW = 0.05  # acceptance
-WORST_CASE, WORST_CASE_SCRIPT = "worst-case.json", "worst-case.sh"
+WORST_CASE_SCRIPT = "worst-case.sh"
 
 
 def time_words(figures: Figures | Versus | Saving | Part, time: str = "the time") -> str:

@@ -86,8 +86,7 @@ def models_answer(pairs: list[tuple[CellResult, CellResult]], asked: Asked) -> A
     """For a file of several models. Each pair is a baseline and the user's setting."""
 
     def row(baseline: CellResult, cell: CellResult) -> list[str]:
-        speeds = cell.session if cell.session and cell.session.tok_per_s else cell
-        figures = speeds.baseline_tok_per_s or baseline.tok_per_s, speeds.tok_per_s
+        figures = cell.speeds.baseline_tok_per_s or baseline.tok_per_s, cell.speeds.tok_per_s
         time = (
             less_or_more(own.time_saved, own.time_saved_ci)
             if (own := cell.advised).time_saved is not None

@@ -26,8 +26,7 @@ _EXTRAPOLATED = "No request went as deep as an extrapolated row, which has the d
 
 def main_figures(cell: CellResult, other: CellResult, sides: tuple[str, str]) -> Table:
     """The few figures of a first screen. `other` is the first side."""
-    own = cell.figures
-    speeds = cell.session if cell.session and cell.session.tok_per_s else own
+    own, speeds = cell.figures, cell.speeds
     saved, memory = own.prefill_time_saved or 0, _memory(cell, other)
     prefill = f"{share_words(saved)} time" if abs(saved) >= _SAME else "about the same"
     limits = [f"about {tokens_words(depth)} tokens"] if (depth := crossing_depth(cell)) else []

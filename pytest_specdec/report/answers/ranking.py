@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pytest_specdec.analysis.outcomes import Outcome, worst_of
 from pytest_specdec.analysis.summary import Summary
-from pytest_specdec.keys import HIDDEN
+from pytest_specdec.masking import HIDDEN
 from pytest_specdec.report.answer import Answer, Step
 from pytest_specdec.report.answers.check import check_answer, models_answer
 from pytest_specdec.report.answers.gate import gate_answer

@@ -16,9 +16,9 @@ from pytest_specdec.engines.llamacpp.endpoint import as_reported
 from pytest_specdec.engines.shared.sameness import PROBES, predict_otherwise
 from pytest_specdec.engines.shared.transport import Transport, understood
 from pytest_specdec.errors import RequestError, ServerError, SuiteError, remedy
-from pytest_specdec.keys import API_KEY, shown_urls
 from pytest_specdec.kinds import UNKNOWN
 from pytest_specdec.machine.process import FIRST_NOTICE_S
+from pytest_specdec.masking import API_KEY, shown_urls
 from pytest_specdec.records import Launch
 from pytest_specdec.suite import Cell
 from pytest_specdec.suite.cells import Source

@@ -16,11 +16,11 @@ from pytest_specdec.engines.llamacpp.own.typed import ASK_IT, Typed
 from pytest_specdec.engines.llamacpp.written_files import OUTPUTS, Latch, OutOfReachError, writer_in
 from pytest_specdec.engines.shared.commands import MAX_FILE_BYTES
 from pytest_specdec.errors import ServerError, SuiteError, remedy
-from pytest_specdec.keys import hidden
 from pytest_specdec.known import RUNNERS
 from pytest_specdec.machine.process import ServerProcess, listens
 from pytest_specdec.machine.running_command import with_its_program
 from pytest_specdec.machine.running_servers import OUR_MARK, is_script
+from pytest_specdec.masking import hidden
 from pytest_specdec.records import Finding
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
 from pytest_specdec.scrubbing import Secrets

@@ -27,10 +27,10 @@ from pytest_specdec.engines.llamacpp.own.typed import Changes, Typed, edited
 from pytest_specdec.engines.llamacpp.own.wrapper import runnable
 from pytest_specdec.engines.shared.commands import without_variables
 from pytest_specdec.errors import ModelError, SuiteError
-from pytest_specdec.keys import HIDDEN, hidden, is_credential, without_credentials
 from pytest_specdec.kinds import Kind
 from pytest_specdec.machine.device import Device
 from pytest_specdec.machine.process import PORT
+from pytest_specdec.masking import HIDDEN, hidden, is_credential, without_credentials
 from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.shell import runnable_line, short_path, without_home
 from pytest_specdec.suite import Cell, Suite

@@ -26,9 +26,9 @@ from pytest_specdec.engines.llamacpp.own.wrapper import Wrapper, split_at_server
 from pytest_specdec.engines.llamacpp.written_files import OutOfReachError
 from pytest_specdec.engines.shared.container import Container, is_container
 from pytest_specdec.errors import BrokenBuildError, SuiteError, remedy
-from pytest_specdec.keys import hidden
 from pytest_specdec.machine.process import PORT
 from pytest_specdec.machine.running_servers import is_script
+from pytest_specdec.masking import hidden
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
 from pytest_specdec.shell import command_line, find_program
 from pytest_specdec.suite.cells import Source

@@ -24,9 +24,9 @@ from pytest_specdec.engines.llamacpp.written_files import (
 )
 from pytest_specdec.engines.shared.container import Container, is_container
 from pytest_specdec.errors import ServerError
-from pytest_specdec.keys import hidden
 from pytest_specdec.machine.device import Gpu
 from pytest_specdec.machine.process import PORT, ServerProcess
+from pytest_specdec.masking import hidden
 
 _ANSWER_S, _PULL_S = 120, 3600  # a container's image may have to be fetched first
 

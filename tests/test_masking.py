@@ -16,7 +16,7 @@ from pytest_specdec.engines.llamacpp.own.preset import Preset
 from pytest_specdec.engines.llamacpp.own.swap import Swap
 from pytest_specdec.errors import SuiteError
 from pytest_specdec.jobs.baselines import read_baseline
-from pytest_specdec.keys import hidden, hidden_digest, shown_variables
+from pytest_specdec.masking import hidden, hidden_digest, shown_variables
 from pytest_specdec.scrubbing import Secrets
 from pytest_specdec.suite import load_suite
 from pytest_specdec.suite.files import suite_text
