@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.gate_rule import PASSES, GateCell
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.errors import FAILED, NOTHING_MEASURED, UNDECIDED_STATUS

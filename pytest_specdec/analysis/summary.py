@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from pytest_specdec.analysis.cell.parts import CellResult
-from pytest_specdec.analysis.cell.result import cell_result
+from pytest_specdec.analysis.cell.from_runs import cell_result
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.drift import Drift, drifts
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.change.gate_verdicts import gate_group

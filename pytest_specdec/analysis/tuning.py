@@ -11,7 +11,7 @@ from pytest_specdec.analysis.basis.comparison import Speedup
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
 from pytest_specdec.analysis.basis.intervals import Interval
 from pytest_specdec.analysis.basis.sample import without_loops
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.cell.versus import saved_against
 from pytest_specdec.analysis.session.saving import AtUsers, wave_times
 from pytest_specdec.analysis.speed.cost_model import alpha_from_accepted, expected_accepted

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_specdec.analysis.cell.result import cell_result
+from pytest_specdec.analysis.cell.from_runs import cell_result
 from pytest_specdec.analysis.change.stored import stored_cell
 from pytest_specdec.errors import StoreError
 from pytest_specdec.machine.process import PORT

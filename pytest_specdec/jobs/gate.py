@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from pytest_specdec.analysis.cell.result import audited
+from pytest_specdec.analysis.cell.from_runs import audited
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.change.gate_verdicts import gate_group
 from pytest_specdec.deadline import countdown, within

@@ -8,8 +8,8 @@ from itertools import product
 
 import psutil
 
-from pytest_specdec.analysis.cell.parts import CellResult
-from pytest_specdec.analysis.cell.result import cell_result
+from pytest_specdec.analysis.cell.from_runs import cell_result
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.campaigns import CAMPAIGNS
 from pytest_specdec.errors import BrokenBuildError, SpecdecError, remedy

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NoReturn
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
 from pytest_specdec.report.answers.cells import case_sentence, pays_sentence, repeat_command

@@ -116,7 +116,8 @@ def _is_a_proxy(process: psutil.Process) -> bool:
 
 
 def _of_process(process: psutil.Process) -> RunningCommand:
-    words = words_of(process)
+    if not (words := words_of(process)):
+        raise psutil.NoSuchProcess(process.pid)
     shares_our_files = any(word[:1] == "/" for word in words) and _has_our_files(process, words)
     if (container := _container_of(process)) and not shares_our_files:
         return RunningCommand(words=_container_command(RUNNERS, container, words), pid=process.pid)
@@ -141,7 +142,7 @@ def _of_process(process: psutil.Process) -> RunningCommand:
     return RunningCommand(
         words=[
             *(f"{name}={value}" for name, value in sorted(typed.items())),
-            *with_its_program(process, environment.get("PATH")),
+            *with_its_program(process, words, environment.get("PATH")),
         ],
         environment={name: own for name, own in environment.items() if name not in typed},
         folder=str(folder) if folder.is_dir() else None,
@@ -161,9 +162,9 @@ def _changed_model(process: psutil.Process, folder: Path) -> str | None:
     return None
 
 
-def with_its_program(process: psutil.Process, search: str | None) -> list[str]:
-    """Its command, which starts with the whole path of its program."""
-    words, folder = words_of(process), Path(process.cwd())
+def with_its_program(process: psutil.Process, words: list[str], search: str | None) -> list[str]:
+    """Its `words`, with the whole path of its program."""
+    folder = Path(process.cwd())
     if not (PYTHON.is_named(words[0]) or SHELL.is_named(words[0])):
         return [process.exe(), *words[1:]]
     for at, word in enumerate(words[1:3], 1):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from pytest_specdec.analysis.cell.parts import CellResult
+    from pytest_specdec.analysis.cell.result import CellResult
     from pytest_specdec.analysis.change.gate_rule import GateCell
     from pytest_specdec.jobs.verdicts import CellVerdicts, GateVerdict
     from pytest_specdec.measure.servers import ServerPool

@@ -18,7 +18,7 @@ from pytest_specdec.shell import inert
 from pytest_specdec.suite import Cell, cells_of
 
 if TYPE_CHECKING:
-    from pytest_specdec.analysis.cell.parts import CellResult
+    from pytest_specdec.analysis.cell.result import CellResult
     from pytest_specdec.jobs.selected_cells import SelectedCells
     from pytest_specdec.jobs.verdicts import Ending
     from pytest_specdec.plugin.owner import Owner

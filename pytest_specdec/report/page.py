@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Literal
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.kinds import kind_named
 from pytest_specdec.records import ModelFile, Record

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.two_folders import TwoFolders
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.campaigns import CAMPAIGNS

@@ -3,7 +3,7 @@
 import re
 
 from pytest_specdec.abilities import Repeats
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.two_folders import TwoFolders
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.engine import at_temperature_0

@@ -10,6 +10,7 @@ import pytest
 from pytest_specdec.engine import Place
 from pytest_specdec.engines.llamacpp.build import Build
 from pytest_specdec.engines.llamacpp.own.unit import unit_command
+from pytest_specdec.engines.llamacpp.pinned import server_command
 from pytest_specdec.errors import BrokenBuildError, ServerError, SuiteError
 from pytest_specdec.machine.process import ServerProcess
 from tests.support.lab import DRAFTING, PLAIN, is_running, wait_for, write_gguf
@@ -79,6 +80,13 @@ def test_a_script_gives_up_its_command_and_its_server_is_stopped(lab, text, comm
     assert not [own for own in psutil.Process().children(True) if "-md" in own.cmdline()]
 
 
+def test_a_process_that_has_no_words_for_a_moment_is_no_server(monkeypatch):
+    process = psutil.Process()
+    monkeypatch.setattr(process, "environ", lambda: {"LLAMA_ARG_MODEL": "target.gguf"})
+    monkeypatch.setattr(process, "cmdline", list)
+    assert server_command(process) is None
+
+
 def test_a_scripts_server_runs_in_its_folder_and_a_change_names_the_script(lab):
     (lab.folder / "elsewhere").mkdir()
     write_script("run.sh", f"cd elsewhere\n../{PLAIN[0]} -m ../target.gguf --port 0")
@@ -141,7 +149,7 @@ def test_a_long_download_is_shown_with_its_size(lab, monkeypatch):
 
 
 def test_a_script_that_starts_nothing_shows_its_last_words(lab, monkeypatch):
-    monkeypatch.setattr("pytest_specdec.machine.process._LINGER_S", 0)
+    monkeypatch.setattr("pytest_specdec.engines.llamacpp.own.script._LINGER_S", 0)
     write_script("run.sh", "# docker run -d is another way\necho error: no model here")
     with pytest.raises(SuiteError, match=r"saw it start no llama-server.*no model here"):
         launchers("./run.sh")

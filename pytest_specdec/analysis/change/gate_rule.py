@@ -9,7 +9,7 @@ from statsmodels.stats.multitest import multipletests
 from pytest_specdec.analysis.basis.comparison import Speedup
 from pytest_specdec.analysis.basis.evidence import Evidence, require_evidence
 from pytest_specdec.analysis.basis.intervals import WORST_LAUNCH_SHIFT, Interval
-from pytest_specdec.analysis.cell.parts import Scope
+from pytest_specdec.analysis.cell.scope import Scope
 from pytest_specdec.analysis.change.changes import Changes, Look
 from pytest_specdec.analysis.change.threads import Threads
 from pytest_specdec.records import Finding, GateRule

@@ -7,7 +7,7 @@ import numpy as np
 
 from pytest_specdec.analysis.basis.intervals import Noise
 from pytest_specdec.analysis.basis.sample import Sample
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.cache import digest
 from pytest_specdec.known import LABELLED
 from pytest_specdec.records import Record, RunConfig, StoredCell, StoredReply

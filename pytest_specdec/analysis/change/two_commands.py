@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.two_folders import what_differs
 
 

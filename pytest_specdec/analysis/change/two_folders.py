@@ -7,7 +7,7 @@ from statsmodels.stats.multitest import multipletests
 from pytest_specdec.analysis.basis.comparison import Comparison, PairedTimes
 from pytest_specdec.analysis.basis.intervals import Interval, Noise
 from pytest_specdec.analysis.basis.sample import Sample
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.stored import (
     differences,
     flags_of,

@@ -64,14 +64,14 @@ def run_tune(
         summary = publish_run(job)
         assert summary
         stored = {decision.baseline.id: decision for decision in summary.decisions}
-        tunings = [replace(own, decision=stored[own.baseline.id]) for own in tunings]
+        tunings = [replace(own, decision=stored[own.decision.baseline.id]) for own in tunings]
         answers = [_document(tuning) for tuning in tunings]
         tokens = summary.generated_tokens
         first = {key: answers[0][key] for key in ("outcome", "command", "diff")}
         document = {"format": FORMAT, **first, "generated_tokens": tokens, "targets": answers}
         job.store.save_json("tune.json", document)
     for tuning in (own for own in tunings if own.standings and options.detail):
-        title = f"The settings for {tuning.baseline.entry.target_label}"
+        title = f"The settings for {tuning.decision.baseline.entry.target_label}"
         say(shown(standings_table(title, tuning.standings)) + "\n")
     schedules = [schedule_answer(own.schedule) for own in tunings if own.schedule]
     say(terminal_report(summary, summary.cells, out, options.detail, schedules))
@@ -92,7 +92,7 @@ def _users_tuner(job: Job, baseline: Cell) -> UsersTuner | None:
 
 def _with_schedule(tuning: Tuning, tuner: UsersTuner, cells: list[Cell], seconds: float) -> Tuning:
     """Where no drafter pays for one user, none is tried with more."""
-    choice = tuning.choice
+    choice = tuning.decision.choice
     if not (choice.k_effective and choice.is_sound):
         return tuning
     chosen = next(cell for cell in cells if cell.id == choice.id)
@@ -100,7 +100,7 @@ def _with_schedule(tuning: Tuning, tuner: UsersTuner, cells: list[Cell], seconds
 
 
 def _document(tuning: Tuning) -> dict[str, Any]:
-    choice, winner = tuning.choice, tuning.winner
+    choice, winner = tuning.decision.choice, tuning.winner
     return {
         "outcome": tuning.decision.outcome,
         "gain": tuning.decision.gain,

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pytest_specdec.analysis.cell.parts import CellResult
-from pytest_specdec.analysis.cell.result import cell_result
+from pytest_specdec.analysis.cell.from_runs import cell_result
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.tuning import (
     Decision,
     Measured,
@@ -31,15 +31,10 @@ _MOST_AT_ONCE = 5  # new settings in one walk
 
 @dataclass(kw_only=True)
 class Tuning:
-    baseline: CellResult
     decision: Decision
     winner: CellResult | None = None  # of the search, as confirmed
     standings: list[Standing] = field(default_factory=list)
     schedule: Schedule | None = None  # of k, by the number of users
-
-    @property
-    def choice(self) -> CellResult:
-        return self.decision.choice
 
 
 class Tuner:
@@ -210,9 +205,7 @@ class Tuner:
                 result.id, result.n, result.advised.wall_speedup, outcome
             )
         winner = results[-1] if cells else None
-        return Tuning(
-            baseline=results[0], winner=winner, decision=decide(results, self._planner.store.run)
-        )
+        return Tuning(winner=winner, decision=decide(results, self._planner.store.run))
 
 
 def _usual_k(cell: Cell) -> int:

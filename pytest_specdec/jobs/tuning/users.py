@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pytest_specdec.abilities import SchedulesDrafts
-from pytest_specdec.analysis.cell.result import audited
+from pytest_specdec.analysis.cell.from_runs import audited
 from pytest_specdec.analysis.tuning import Schedule, at_each, best_lengths, gains_of
 from pytest_specdec.deadline import within
 from pytest_specdec.jobs.job import Job

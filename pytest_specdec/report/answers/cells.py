@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pytest_specdec.abilities import Repeats
 from pytest_specdec.analysis.basis.evidence import sentence
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.cell.versus import Versus
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.outcomes import Outcome, ranked

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import starmap
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.outcomes import worst_of
 from pytest_specdec.analysis.speed.cost_model import fastest
 from pytest_specdec.analysis.tuning import Measured, predicted_speedup

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import pairwise
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND
 from pytest_specdec.analysis.session.saving import AtDepth, AtUsers, round_to_two_digits
 from pytest_specdec.analysis.speed.figures import against

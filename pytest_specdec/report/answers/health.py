@@ -1,7 +1,7 @@
 """The answer of a health run."""
 
 from pytest_specdec.analysis.basis.evidence import sentence
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.records import Asked
 from pytest_specdec.report.answer import Answer, Fact, Safety, Step
 from pytest_specdec.report.answers.cells import cell_sentence, failure_headline, finding_sentences

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from pytest_specdec.analysis.basis.evidence import sentence
-from pytest_specdec.analysis.cell.parts import CellResult, Scope, narrowest
+from pytest_specdec.analysis.cell.result import CellResult
+from pytest_specdec.analysis.cell.scope import Scope, narrowest
 from pytest_specdec.report.answer import Safety, tokens_words
 from pytest_specdec.report.answers.cells import case_sentence
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.speed.figures import Figures, pays
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.report.answer import (

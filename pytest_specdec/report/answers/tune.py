@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.outcomes import ranked
 from pytest_specdec.analysis.tuning import WORTH_A_CHANGE, Decision, Schedule, Standing
 from pytest_specdec.records import Asked

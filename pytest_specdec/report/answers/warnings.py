@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.errors import remedy
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.outcomes import Outcome, gate_outcome, outcome_of
 from pytest_specdec.analysis.summary import GateResult, Summary
 from pytest_specdec.report.answers.cells import cell_sentence, finding_sentences

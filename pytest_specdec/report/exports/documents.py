@@ -3,7 +3,7 @@
 from dataclasses import fields, replace
 from typing import Any
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.two_commands import TwoCommands
 from pytest_specdec.analysis.session.saving import Saving
 from pytest_specdec.analysis.speed.figures import Figures

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.stored import pairs_of
 from pytest_specdec.records.pairs import LoadRun, Pair
 from pytest_specdec.report.exports.documents import cell_document

@@ -9,7 +9,7 @@ from difflib import SequenceMatcher
 from importlib.metadata import version
 from itertools import pairwise
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.report.answer import DIFFERS, Answer
 from pytest_specdec.report.tables.table import (

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.speed.figures import Figures
 from pytest_specdec.analysis.summary import Summary

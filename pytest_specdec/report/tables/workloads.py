@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from pytest_specdec.analysis.cell.parts import CellResult
+from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.speed.workloads import Serving
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.report.tables.study import speedup_of

@@ -25,7 +25,7 @@ from pytest_specdec.records import Finding
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
 from pytest_specdec.scrubbing import Secrets
 
-_PATIENCE_S, _POLL_S = 600, 0.005
+_PATIENCE_S, _POLL_S, _LINGER_S = 600, 0.005, 2
 _NOT_THE_SCRIPTS = ("_", "SHLVL", "PWD", "OLDPWD", OUR_MARK)
 _MODEL_VARIABLES = ("LLAMA_ARG_MODEL", "LLAMA_ARG_HF_REPO", "LLAMA_ARG_MODELS_")
 _RUNNER = f"(?:{'|'.join(RUNNERS)})"
@@ -104,7 +104,12 @@ def started_by(typed: Typed, folder: Path, say: Callable[[str], None]) -> Typed:
 
     with closing(latch):
         process = ServerProcess(
-            typed.words, env=env | latch.variables, folder=folder, stop=typed.stop, observed=True
+            typed.words,
+            env=env | latch.variables,
+            folder=folder,
+            stop=typed.stop,
+            takes_a_port=False,
+            linger_s=_LINGER_S,
         )
         try:
             with suppress(ServerError):
@@ -139,9 +144,10 @@ def server_command(process: psutil.Process, is_held: bool = False) -> Typed | No
         has_model = {*TARGET_FLAGS, *ROUTER_FLAGS} & set(words) or any(
             name.startswith(_MODEL_VARIABLES) for name in env
         )
-        if not has_model or "--help" in words or "--version" in words:
+        # A process has no words while it ends, or turns into another program.
+        if not (words and has_model) or "--help" in words or "--version" in words:
             return None
-        command = with_its_program(process, env.get("PATH"))
+        command = with_its_program(process, words, env.get("PATH"))
         serves = listens(process) or (is_held and "--port" in words and not process.children())
         is_named = names_the_server(words[0]) or names_the_server(command[0])
         if not (is_named or (serves and ".gguf" in " ".join(words))):
