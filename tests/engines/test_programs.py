@@ -9,8 +9,8 @@ import pytest
 
 from pytest_specdec.engine import Place
 from pytest_specdec.engines.llamacpp.build import Build
+from pytest_specdec.engines.llamacpp.own.script import command_if_a_server
 from pytest_specdec.engines.llamacpp.own.unit import unit_command
-from pytest_specdec.engines.llamacpp.pinned import server_command
 from pytest_specdec.errors import BrokenBuildError, ServerError, SuiteError
 from pytest_specdec.machine.process import ServerProcess
 from tests.support.lab import DRAFTING, PLAIN, is_running, wait_for, write_gguf
@@ -84,7 +84,7 @@ def test_a_process_that_has_no_words_for_a_moment_is_no_server(monkeypatch):
     process = psutil.Process()
     monkeypatch.setattr(process, "environ", lambda: {"LLAMA_ARG_MODEL": "target.gguf"})
     monkeypatch.setattr(process, "cmdline", list)
-    assert server_command(process) is None
+    assert command_if_a_server(process) is None
 
 
 def test_a_scripts_server_runs_in_its_folder_and_a_change_names_the_script(lab):

@@ -94,7 +94,7 @@ def started_by(typed: Typed, folder: Path, say: Callable[[str], None]) -> Typed:
 
     def has_started() -> bool:
         is_held, family = latch.holds(), process.family()
-        seen.extend(filter(None, (server_command(member, is_held) for member in family)))
+        seen.extend(filter(None, (command_if_a_server(member, is_held) for member in family)))
         if not seen:
             latch.release()  # it was only asked for its version, say
         return bool(seen) or any(map(listens, family))
@@ -137,7 +137,7 @@ def started_by(typed: Typed, folder: Path, say: Callable[[str], None]) -> Typed:
     )
 
 
-def server_command(process: psutil.Process, is_held: bool = False) -> Typed | None:
+def command_if_a_server(process: psutil.Process, is_held: bool = False) -> Typed | None:
     """None unless it is a llama-server. One that `is_held` by a latch can't listen yet."""
     with suppress(psutil.Error, OSError):
         words, env, folder = process.cmdline(), process.environ(), Path(process.cwd())

@@ -12,7 +12,7 @@ from pytest_specdec.engines.llamacpp.build import listed_gpus
 from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.help_text import Help
 from pytest_specdec.engines.llamacpp.known import names_the_server
-from pytest_specdec.engines.llamacpp.own.script import server_command
+from pytest_specdec.engines.llamacpp.own.script import command_if_a_server
 from pytest_specdec.engines.llamacpp.own.typed import Typed, edited
 from pytest_specdec.engines.llamacpp.written_files import (
     OUTPUTS,
@@ -64,7 +64,7 @@ class Wrapper:
 
     def _ask(self, flag: str) -> str:
         def serves_instead(process: ServerProcess) -> bool:
-            servers = filter(None, map(server_command, process.family()))
+            servers = filter(None, map(command_if_a_server, process.family()))
             return (
                 any(flag not in own.words for own in servers) or Client(process.port).is_healthy()
             )
