@@ -31,7 +31,7 @@ _PRESENT_OR_NOT = ("broken", "output", "counts")  # causes that have no size
 
 
 @dataclass(frozen=True)
-class Step:
+class TriedBuild:
     build: str
     outcome: str  # good, bad, skipped or unplaced
     detail: str
@@ -42,7 +42,7 @@ class Step:
 class Bisection:
     cell: Cell
     fault: GateCell
-    steps: list[Step] = field(default_factory=list)
+    steps: list[TriedBuild] = field(default_factory=list)
     last_good: str
     first_bad: str
     skipped_between: list[str] = field(default_factory=list)
@@ -101,7 +101,7 @@ def _weight(cell: GateCell) -> float:
 
 def _try(
     job: Job, good: Side, spec: str, cell: Cell, fault: GateCell
-) -> tuple[Step, RunConfig | None]:
+) -> tuple[TriedBuild, RunConfig | None]:
     """Gate one build against the good end, until it is placed or its budget is spent."""
     planner = job.planner_for(spec, job.suite.gate.new_args)
     try:
@@ -109,7 +109,7 @@ def _try(
     except UnreachableError:
         raise  # a rate limit says nothing about the build
     except BuildError as error:
-        return Step(spec, "skipped", str(error)), None
+        return TriedBuild(spec, "skipped", str(error)), None
     cells = list(dict.fromkeys([cell.baseline, cell]))
     rule = GateRule(cells=len(cells), sequential=False)
     gate = GroupGate(job, cells, good, Side("new", planner), rule)
@@ -126,46 +126,46 @@ def _try(
         hunts=fault.cause in _PRESENT_OR_NOT,
     )
     if verdicts[0].cause == "broken" and not cell.is_baseline:
-        return Step(spec, "skipped", _first_line(verdicts[-1])), None
+        return TriedBuild(spec, "skipped", _first_line(verdicts[-1])), None
     return _place(spec, verdicts[-1], fault), job.store.config(gate.entries[-1].run)
 
 
-def _place(build: str, seen: GateCell, fault: GateCell) -> Step:
+def _place(build: str, seen: GateCell, fault: GateCell) -> TriedBuild:
     if fault.cause in _PRESENT_OR_NOT:
         return _place_by_presence(build, seen, fault)
     return _place_by_size(build, seen, fault)
 
 
-def _place_by_presence(build: str, seen: GateCell, fault: GateCell) -> Step:
+def _place_by_presence(build: str, seen: GateCell, fault: GateCell) -> TriedBuild:
     """A build is good only once it has got through the prompts that showed the fault."""
     if seen.cause == fault.cause:
-        return Step(build, "bad", _first_line(seen))
+        return TriedBuild(build, "bad", _first_line(seen))
     if not seen.launches:
-        return Step(build, "skipped", _first_line(seen))
+        return TriedBuild(build, "skipped", _first_line(seen))
     if doubt := next((own for own in seen.findings if own.kind == "unconfirmed"), None):
-        return Step(build, "unplaced", doubt.message, sure=False)
+        return TriedBuild(build, "unplaced", doubt.message, sure=False)
     if needed := max((finding.requests for finding in fault.findings), default=0):
         if seen.steps < needed:
             detail = f"it got through {seen.steps} of the {needed} requests that showed the fault"
-            return Step(build, "unplaced", f"{detail}. Raise --budget", sure=False)
+            return TriedBuild(build, "unplaced", f"{detail}. Raise --budget", sure=False)
     elif seen.prompts < fault.prompts:
         detail = f"it ran {seen.prompts} of the {fault.prompts} prompts that showed the fault"
-        return Step(build, "unplaced", f"{detail}. Raise --budget", sure=False)
+        return TriedBuild(build, "unplaced", f"{detail}. Raise --budget", sure=False)
     if fault.cause == "output" and seen.output == "unchecked":
-        return Step(build, "unplaced", _first_line(seen), sure=False)
-    return Step(build, "good", "it shows no such fault")
+        return TriedBuild(build, "unplaced", _first_line(seen), sure=False)
+    return TriedBuild(build, "good", "it shows no such fault")
 
 
-def _place_by_size(build: str, seen: GateCell, fault: GateCell) -> Step:
+def _place_by_size(build: str, seen: GateCell, fault: GateCell) -> TriedBuild:
     _, change, ends = seen.change_for(fault.cause)
     if change is None:
-        return Step(build, "skipped", _first_line(seen))
+        return TriedBuild(build, "skipped", _first_line(seen))
     whole = fault.change_for(fault.cause)[1] or 0
     halfway = math.sqrt(1 + whole) - 1
     sure = ends is not None and not ends[0] < halfway < ends[1]
     detail = f"{estimate(change, ends, '+.1%')}, and the bad end is {whole:+.1%}"
     detail += "" if sure else " (close to halfway)"
-    return Step(build, "bad" if change < halfway else "good", detail, sure)
+    return TriedBuild(build, "bad" if change < halfway else "good", detail, sure)
 
 
 def _first_line(cell: GateCell) -> str:

@@ -91,7 +91,7 @@ class Safety:
 
 
 @dataclass(frozen=True)
-class Step:
+class NextStep:
     text: str
     command: str | None = None
     diff: str | None = None  # the same change, in the user's own command or file
@@ -107,7 +107,7 @@ class Answer:
     safety: Safety | None = None
     findings: dict[Finding, str] = field(default_factory=dict)  # the worst first
     cautions: list[str] = field(default_factory=list)  # without which the figures would mislead
-    step: Step | None = None
+    step: NextStep | None = None
     charts: list[Chart] = field(default_factory=list)
     facts: list[Fact] = field(default_factory=list)
     worst_cases: list[str] = field(default_factory=list)  # they quote replies

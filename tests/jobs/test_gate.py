@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pytest_specdec.analysis.change.drift import drifts
-from pytest_specdec.jobs.bisect import Bisection, Step, conclusion
+from pytest_specdec.jobs.bisect import Bisection, TriedBuild, conclusion
 from pytest_specdec.records import GatePoint
 from tests.support.lab import CELL, DRAFTER, NGRAM, SOLO, write_gguf
 from tests.support.standin import NEAR_TIE, WRONG
@@ -282,6 +282,6 @@ def test_alpha_is_held_against_a_stored_one_only_on_the_same_prompts(lab, stored
 
 @pytest.mark.parametrize(("sure", "says"), [(True, "build is c; b is good"), (False, "may be c")])
 def test_bisect_doubts_its_answer_when_a_build_next_to_it_was_not_placed(sure, says):
-    steps = [Step("a", "good", "", sure=False), Step("b", "good", "", sure)]
+    steps = [TriedBuild("a", "good", "", sure=False), TriedBuild("b", "good", "", sure)]
     found = Bisection(cell=None, fault=None, steps=steps, last_good="b", first_bad="c")
     assert says in conclusion(found)

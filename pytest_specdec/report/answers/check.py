@@ -14,7 +14,7 @@ from pytest_specdec.report.answer import (
     Answer,
     Bar,
     Chart,
-    Step,
+    NextStep,
     figures_of,
     less_or_more,
     sentences,
@@ -142,7 +142,7 @@ def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) 
             headline=str(failure_headline([baseline, cell])),
             safety=NOT_COMPARED,
             cautions=cause_of(baseline),
-            step=Step("Mend that, and check again.", again(asked)),
+            step=NextStep("Mend that, and check again.", again(asked)),
         )
     if cell.status == "absent":
         offers = baseline.entry.suggestions
@@ -151,9 +151,11 @@ def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) 
             headline=failure_headline([baseline, cell])
             or f"Your server doesn't speculate. It writes {speed:.1f} tok/s.",
             safety=NO_DRAFTER,
-            step=Step(f"{offers[0]} This finds the best setting.", tune)
+            step=NextStep(f"{offers[0]} This finds the best setting.", tune)
             if offers
-            else Step("Turn a drafter on in its command, or try a newer build, and check again."),
+            else NextStep(
+                "Turn a drafter on in its command, or try a newer build, and check again."
+            ),
             facts=[("Or", text) for text in offers[1:4]],
         )
     if cell.status == "failed":
@@ -172,7 +174,7 @@ def _without_a_comparison(baseline: CellResult, cell: CellResult, asked: Asked) 
         return Answer(
             headline=failure_headline([cell]) or f"Your server {lone_words(cell)}.",
             safety=NOT_COMPARED,
-            step=Step(text, again(asked, "--baseline-url", "URL")),
+            step=NextStep(text, again(asked, "--baseline-url", "URL")),
             facts=[("Missing", f"The {baseline.reason}.")],
         )
     return None
@@ -213,21 +215,21 @@ def _acceptance(cell: CellResult) -> str:
     return nothing_drafted(cell) if own.alpha_pooled is None else round_words(cell, own)
 
 
-def _turned_off(text: str, baseline: CellResult) -> Step:
+def _turned_off(text: str, baseline: CellResult) -> NextStep:
     if not (command := command_to_paste(baseline)):
-        return Step(text)
-    return Step(f"{text} This is your command without it.", command, diff_of_file(baseline))
+        return NextStep(text)
+    return NextStep(f"{text} This is your command without it.", command, diff_of_file(baseline))
 
 
-def _mending(asked: Asked) -> Step:
+def _mending(asked: Asked) -> NextStep:
     """A typed command has to be edited first, so none is given."""
     # A server that is mended has been restarted, under another process id.
     options = [own[:1] if own[0] == "--running" else own for own in asked.options]
     recheck = None if asked.commands else again(replace(asked, options=options))
-    return Step("Do as the first finding says, and check again.", recheck)
+    return NextStep("Do as the first finding says, and check again.", recheck)
 
 
-def _next_step(baseline: CellResult, cell: CellResult, asked: Asked) -> Step:
+def _next_step(baseline: CellResult, cell: CellResult, asked: Asked) -> NextStep:
     own, command = cell.advised, command_to_paste(cell)
     can_be_tuned = cell.config and cell.config.engine != ANY_SERVER
     tune = on_the_same_server("tune", asked, command) if can_be_tuned else None
@@ -237,37 +239,39 @@ def _next_step(baseline: CellResult, cell: CellResult, asked: Asked) -> Step:
         return _mending(asked)
     cases = cell.losslessness.cases if cell.losslessness else []
     if parting := next((case for case in cases if case.divergence.kind == "parted"), None):
-        return Step(f"Judge a difference yourself, such as that in {case_sentence(parting)}.")
+        return NextStep(f"Judge a difference yourself, such as that in {case_sentence(parting)}.")
     if any(finding.kind == "cache-lost" for finding in cell.findings) and cell.pays != "pass":
-        return Step("Try another build or drafter: this one costs you the prompt cache.", tune)
+        return NextStep("Try another build or drafter: this one costs you the prompt cache.", tune)
     if not own.n:
-        return Step("Record some requests of your own, and check with those.", recording(cell))
+        return NextStep("Record some requests of your own, and check with those.", recording(cell))
     if looks_mismatched(cell):
-        return Step("Use a drafter that was made for this model: almost nothing is accepted.", tune)
+        return NextStep(
+            "Use a drafter that was made for this model: almost nothing is accepted.", tune
+        )
     if point := losing_users(cell):
         text = f"Turn speculation off on a server that often has {point.users} users at once."
         return _turned_off(text, baseline)
     if depth := crossing_depth(cell):
         text = f"Keep contexts below {depth:,} tokens, or look for a setting that pays beyond that."
-        return Step(text, tune)
+        return NextStep(text, tune)
     if cell.pays == "inconclusive" and own.draft_n != 0:
         return _to_be_sure(cell, asked)
     if better := _better_k(cell):
-        return Step(better, tune)
+        return NextStep(better, tune)
     if cell.pays == "fail":
         return _turned_off("Turn speculation off.", baseline)
     if cell.lossless == "unknown" and cell.losslessness:
-        return Step(f"Settle the output before you rely on it: {cell.losslessness.reason}.")
+        return NextStep(f"Settle the output before you rely on it: {cell.losslessness.reason}.")
     if not tune:
-        return Step("Keep your setting.")
+        return NextStep("Keep your setting.")
     if cell.entry.suggestions:
-        return Step(f"{cell.entry.suggestions[0]} This tries that, and other settings.", tune)
-    return Step("Keep it, or look for a faster setting.", tune)
+        return NextStep(f"{cell.entry.suggestions[0]} This tries that, and other settings.", tune)
+    return NextStep("Keep it, or look for a faster setting.", tune)
 
 
-def _to_be_sure(cell: CellResult, asked: Asked) -> Step:
+def _to_be_sure(cell: CellResult, asked: Asked) -> NextStep:
     if cell.telemetry.busy:
-        return Step("Close other programs, and check again.", again(asked))
+        return NextStep("Close other programs, and check again.", again(asked))
     is_ours = not cell.entry.traffic or cell.entry.traffic[0].is_ours
     if cell.config and cell.n < cell.config.prompt_count:
         if (
@@ -275,9 +279,9 @@ def _to_be_sure(cell: CellResult, asked: Asked) -> Step:
             and not (cell.session.by_recording or is_ours)
             and not cell.advised.time_saved_ci
         ):
-            return Step("Record a session, whose own counts need less time.", recording(cell))
-        return Step("To be sure, measure for longer.", for_longer(asked))
-    return Step("Every request ran. To be sure, record more of your own.", recording(cell))
+            return NextStep("Record a session, whose own counts need less time.", recording(cell))
+        return NextStep("To be sure, measure for longer.", for_longer(asked))
+    return NextStep("Every request ran. To be sure, record more of your own.", recording(cell))
 
 
 def _better_k(cell: CellResult) -> str | None:

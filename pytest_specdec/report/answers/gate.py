@@ -19,8 +19,8 @@ from pytest_specdec.report.answer import (
     Answer,
     Bar,
     Chart,
+    NextStep,
     Safety,
-    Step,
     brief,
     first_chart_as_table,
 )
@@ -178,22 +178,22 @@ def _safety(cells: list[GateCell]) -> Safety:
     return safe_within([cell.output for cell in cells], [cell.scope for cell in hunted])
 
 
-def _next_step(worst_first: list[GateCell], asked: Asked) -> Step:
+def _next_step(worst_first: list[GateCell], asked: Asked) -> NextStep:
     worst = worst_first[0]
     if worst.verdict == "regressed" and (bisect := bisecting(asked, worst.id)):
-        return Step("Keep the old build, and find the first bad one for a bug report.", bisect)
+        return NextStep("Keep the old build, and find the first bad one for a bug report.", bisect)
     if worst.verdict == "regressed":
         text = "Keep the old build, and paste share.md into a bug report."
         command = again(asked, "-k", worst.id, verb="gate")
-        return Step(f"{text} This tests it again." if command else text, command)
+        return NextStep(f"{text} This tests it again." if command else text, command)
     if worst.lossy_on_both:
-        return Step("Turn that speculation off, and run the gate again.")
+        return NextStep("Turn that speculation off, and run the gate again.")
     if worst.verdict in PASSES:
         text = "Switch to the new build. This saves the run, to gate a later build against."
-        return Step(text, saving_a_baseline(asked))
+        return NextStep(text, saving_a_baseline(asked))
     if gate_outcome(worst) is Outcome.UNDECIDED and worst.launches:
-        return Step("Measure for longer, on a quiet machine.", for_longer(asked, verb="gate"))
-    return Step("Mend that, and run the gate again.", again(asked, verb="gate"))
+        return NextStep("Measure for longer, on a quiet machine.", for_longer(asked, verb="gate"))
+    return NextStep("Mend that, and run the gate again.", again(asked, verb="gate"))
 
 
 def tally(gate: GateResult) -> str:

@@ -3,7 +3,7 @@
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.records import Asked
-from pytest_specdec.report.answer import Answer, Fact, Safety, Step
+from pytest_specdec.report.answer import Answer, Fact, NextStep, Safety
 from pytest_specdec.report.answers.cells import cell_sentence, failure_headline, finding_sentences
 from pytest_specdec.report.answers.commands import (
     again,
@@ -46,25 +46,25 @@ def _safety(probed: list[CellResult]) -> Safety:
     return replies
 
 
-def _next_step(probed: list[CellResult], asked: Asked) -> Step:
+def _next_step(probed: list[CellResult], asked: Asked) -> NextStep:
     if faults := [fault for cell in probed for fault in cell.faults]:
         text = "Try another drafter or build, and send share.md with a bug report."
         if script := next((fault.script for fault in faults if fault.script), None):
             command = in_the_folder(asked, f"sh {script}")
-            return Step(f"{text} Attach this script, which shows it.", command)
-        return Step(text, again(asked))
+            return NextStep(f"{text} Attach this script, which shows it.", command)
+        return NextStep(text, again(asked))
     if not probed:
-        return Step("Mend that, and probe again.", again(asked))
+        return NextStep("Mend that, and probe again.", again(asked))
     check = on_the_same_server("check", asked, command_to_paste(probed[0]))
     if not any(cell.entry.coverage for cell in probed):
-        return Step("No probe could run. A check needs none.", check)
+        return NextStep("No probe could run. A check needs none.", check)
     if _skipped(probed):
         if any(finding.needs_time for cell in probed for finding in cell.findings):
-            return Step("Give the probes more time.", for_longer(asked))
-        return Step("Do as is said above of what was skipped, and probe again.", again(asked))
+            return NextStep("Give the probes more time.", for_longer(asked))
+        return NextStep("Do as is said above of what was skipped, and probe again.", again(asked))
     if any(cell.findings for cell in probed):
-        return Step("To see what that costs in time, check it.", check)
-    return Step("Nothing needs mending. To see whether it saves time too, check it.", check)
+        return NextStep("To see what that costs in time, check it.", check)
+    return NextStep("Nothing needs mending. To see whether it saves time too, check it.", check)
 
 
 def _verdict(cell: CellResult) -> Fact:

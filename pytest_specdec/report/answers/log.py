@@ -5,13 +5,13 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from pytest_specdec.analysis.logs.tally import Tally, Totals
-from pytest_specdec.report.answer import Answer, Bar, Chart, Step, sentences
+from pytest_specdec.report.answer import Answer, Bar, Chart, NextStep, sentences
 from pytest_specdec.report.tables.table import Table, table
 
 if TYPE_CHECKING:
     from pytest_specdec.analysis.session.saving import Saving
 
-_FOR_A_SPEEDUP = Step(
+_FOR_A_SPEEDUP = NextStep(
     "One log can't show what speculation saves. Add `--baseline OTHER`, a log without it, "
     "or `-- COMMAND` to measure that now."
 )
@@ -36,17 +36,17 @@ def log_answer(tally: Tally, saving: "Saving | None") -> Answer:
     )
 
 
-def _next_step(whole: Totals, saving: "Saving | None", has_faults: bool) -> Step:
+def _next_step(whole: Totals, saving: "Saving | None", has_faults: bool) -> NextStep:
     if has_faults:
-        return Step(
+        return NextStep(
             "With the server running, hunt for the cause.", "specdec check --running --health"
         )
     if not whole.drafted or (saving and saving.time_saved <= 0):
-        return Step(
+        return NextStep(
             "With the server running, look for a setting that pays.", "specdec tune --running"
         )
     if saving:
-        return Step("With the server running, check its output.", "specdec check --running")
+        return NextStep("With the server running, check its output.", "specdec check --running")
     return _FOR_A_SPEEDUP
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pytest_specdec.analysis.outcomes import Outcome, worst_of
 from pytest_specdec.analysis.summary import Summary
 from pytest_specdec.masking import HIDDEN
-from pytest_specdec.report.answer import Answer, Step
+from pytest_specdec.report.answer import Answer, NextStep
 from pytest_specdec.report.answers.check import check_answer, models_answer
 from pytest_specdec.report.answers.gate import gate_answer
 from pytest_specdec.report.answers.health import health_answer
@@ -56,7 +56,7 @@ def _answers(summary: Summary) -> Iterator[tuple[Outcome, Answer]]:
         yield worst_of(worked), workload_answer(worked)
 
 
-def _told_to_fill_in(step: Step | None) -> Step | None:
+def _told_to_fill_in(step: NextStep | None) -> NextStep | None:
     if step and HIDDEN in (step.command or ""):
         return replace(step, text=f"{step.text} Put your own words back for {HIDDEN}.")
     return step

@@ -12,8 +12,8 @@ from pytest_specdec.report.answer import (
     Answer,
     Bar,
     Chart,
+    NextStep,
     Safety,
-    Step,
     first_chart_as_table,
     sentences,
 )
@@ -157,7 +157,7 @@ def study_answer(summary: Summary, cells: list[CellResult]) -> Answer:
         job="Study",
         headline=sentences(failure_headline(cells, names_cell=True), text),
         safety=_safety(ran),
-        step=Step(change, command_to_paste(chosen) if chosen else None),
+        step=NextStep(change, command_to_paste(chosen) if chosen else None),
         figures=first_chart_as_table(charts, "", "time with speculation"),
         charts=charts,
         cautions=[cell_sentence(cell) for cell in cells if cell.status == "failed"],

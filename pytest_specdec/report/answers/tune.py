@@ -12,7 +12,7 @@ from pytest_specdec.records import Asked
 from pytest_specdec.report.answer import (
     Answer,
     Fact,
-    Step,
+    NextStep,
     brief,
     figures_of,
     first_chart_as_table,
@@ -46,7 +46,7 @@ def tune_answer(decision: Decision, asked: Asked) -> Answer:
             headline=f"Your server can't be measured: {brief(baseline.reason)}",
             safety=NOT_COMPARED,
             cautions=cause_of(baseline),
-            step=Step("Mend that, and tune again.", again(asked)),
+            step=NextStep("Mend that, and tune again.", again(asked)),
         )
     finalists = (decision.present, decision.challenger)
     cells = list({c.label: c for c in finalists if c and not c.is_baseline}.values())
@@ -95,16 +95,16 @@ def _headline(decision: Decision) -> str:
     return f"Undecided between {_name(present)} and {_name(other)}, which is {gain}."
 
 
-def _next_step(decision: Decision, asked: Asked) -> Step:
+def _next_step(decision: Decision, asked: Asked) -> NextStep:
     choice = decision.choice
     if decision.outcome == "undecided":
         if longer := for_longer(asked):
-            return Step("For a clearer answer, measure for longer.", longer)
-        return Step("Until there is a clearer answer, run this.", command_to_paste(choice))
+            return NextStep("For a clearer answer, measure for longer.", longer)
+        return NextStep("Until there is a clearer answer, run this.", command_to_paste(choice))
     if decision.outcome == "keep":
-        return Step("Go on running this.", command_to_paste(choice))
+        return NextStep("Go on running this.", command_to_paste(choice))
     diff = choice.config.diff if choice.config else None
-    return Step("Run this from now on.", command_to_paste(choice), diff)
+    return NextStep("Run this from now on.", command_to_paste(choice), diff)
 
 
 def _facts(decision: Decision, cells: list[CellResult]) -> list[Fact]:
@@ -143,7 +143,7 @@ def schedule_answer(schedule: Schedule) -> Answer:
     if not schedule.command:
         return answer
     headline = f"With many users, let k follow their number: {best}."
-    return replace(answer, headline=headline, step=Step("Run this.", schedule.command))
+    return replace(answer, headline=headline, step=NextStep("Run this.", schedule.command))
 
 
 def standings_table(title: str, standings: Iterable[Standing]) -> Table:

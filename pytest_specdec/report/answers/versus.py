@@ -9,8 +9,8 @@ from pytest_specdec.report.answer import (
     Bar,
     Chart,
     Fact,
+    NextStep,
     Safety,
-    Step,
     brief,
     sentences,
 )
@@ -49,7 +49,7 @@ def versus_answer(both: TwoCommands, asked: Asked) -> Answer:
             headline=f"The {failed.id} command can't be measured: {brief(failed.reason)}",
             safety=NOT_COMPARED,
             cautions=cause_of(failed),
-            step=Step("Mend that, and compare them again.", again(asked)),
+            step=NextStep("Mend that, and compare them again.", again(asked)),
             facts=_differences(both),
             findings=findings,
         )
@@ -103,18 +103,20 @@ def _differences(both: TwoCommands) -> list[Fact]:
     return [(DIFFERS, text) for text in found or ["Nothing that shows in the two commands."]]
 
 
-def _next_step(both: TwoCommands, asked: Asked) -> Step:
+def _next_step(both: TwoCommands, asked: Asked) -> NextStep:
     first, second = both.first, both.second
     outcome = against(both.second.figures.time_saved_ci, 0)
     if second.faults or first.faults:
-        return Step("Do as the first finding says, and compare them again.", again(asked))
+        return NextStep("Do as the first finding says, and compare them again.", again(asked))
     if outcome == "fail":
-        return Step("For speed, keep the first.", command_to_paste(first))
+        return NextStep("For speed, keep the first.", command_to_paste(first))
     if outcome == "pass" and _safety(both).verdict == "safe":
-        return Step("Use the second.", command_to_paste(second))
+        return NextStep("Use the second.", command_to_paste(second))
     if outcome == "pass":
         text = "Use the second only if its replies are good enough for you, which isn't measured."
-        return Step(text, command_to_paste(second))
+        return NextStep(text, command_to_paste(second))
     if second.config and second.n < second.config.prompt_count:
-        return Step("To tell them apart, measure for longer.", for_longer(asked))
-    return Step("Every request ran. To tell them apart, record more of your own.", recording(first))
+        return NextStep("To tell them apart, measure for longer.", for_longer(asked))
+    return NextStep(
+        "Every request ran. To tell them apart, record more of your own.", recording(first)
+    )

@@ -22,7 +22,7 @@ from pytest_specdec.engines.llamacpp.known import names_the_server
 from pytest_specdec.engines.llamacpp.models.header import part_names
 from pytest_specdec.engines.llamacpp.models.source import Model
 from pytest_specdec.engines.llamacpp.own import candidates, mistakes
-from pytest_specdec.engines.llamacpp.own.setup import Setup
+from pytest_specdec.engines.llamacpp.own.setup import OwnSetup
 from pytest_specdec.engines.llamacpp.own.typed import Changes, Typed, edited
 from pytest_specdec.engines.llamacpp.own.wrapper import runnable
 from pytest_specdec.engines.shared.commands import without_variables
@@ -68,7 +68,7 @@ class OwnServer:
     ) -> None:
         """`build` is the suite's, which takes the program's place if the user has `named` one."""
         self._suite, self._place, self._inherited = suite, place, source.inherited
-        self._setup = setup = Setup(source, name, suite.folder, build, named, place.say)
+        self._setup = setup = OwnSetup(source, name, suite.folder, build, named, place.say)
         self._typed, self._folder = setup.typed, setup.folder
         self._build = setup.runner if isinstance(setup.runner, Build) else None
         self._runnable = self._typed if self._build else runnable(self._typed, self._folder)

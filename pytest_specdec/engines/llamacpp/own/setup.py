@@ -36,7 +36,7 @@ from pytest_specdec.suite.cells import Source
 _SUBCOMMANDS = ("serve", "server")
 
 
-class Setup:
+class OwnSetup:
     typed: Typed  # the command of one model
     runner: Build | Wrapper
 
