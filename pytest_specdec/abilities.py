@@ -266,8 +266,9 @@ class Repeats(Protocol):
     def script_of(
         self, config: RunConfig, requests: Sequence[Request], title: str, portable: bool = False
     ) -> str:
-        """A shell script that sends the last request to a fresh server, and then all of them.
+        """A shell script that sends the last request to a fresh server.
 
+        If there are others, it then sends all of them to a second fresh server.
         `portable` leaves this machine's folders out.
         """
 

@@ -48,6 +48,5 @@ def countdown(seconds: float) -> Countdown:
     return lambda: end - time.monotonic()
 
 
-def keeping(seconds: float, left: Countdown) -> Countdown:
-    """What is left, with so much kept back for later."""
-    return lambda: left() - seconds
+def minus(left: Countdown, kept_back: float) -> Countdown:
+    return lambda: left() - kept_back

@@ -29,7 +29,7 @@ def replay(data):
         samples = [Sample.of(pairs_of(c, Store(LocalFiles(Path(folder))).run)) for c in full.cells]
     for ours, theirs, sample in list(zip(cheap.cells, full.cells, samples, strict=True))[1:]:
         # The full run is no truth: it has timing noise of its own.
-        error = (Noise.of_mean(sample.round_cost) + sample.shared_noise).half_width()
+        error = (Noise.of_mean(sample.log_round_cost) + sample.shared_noise).half_width()
         reach, miss = ours.precision_reached, abs(ours.speedup / theirs.speedup - 1)
         print(
             f"k {ours.entry.k}: predicted {ours.predicted}, {ours.timing.method}; tokens per round "

@@ -26,23 +26,27 @@ Advice = Literal["change", "keep", "undecided"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Measured:
-    """One draft length. Times are shares of the baseline's."""
+class MeasuredLength:
+    """What a run showed of one draft length."""
 
     k: int
     alpha: float  # for each token
     round_cost: float  # in the baseline's tokens
-    prefill: float
-    decoding_share: float
+    prefill: float  # its time, as a share of the baseline's whole time
+    decoding_share: float  # of the baseline's time
 
     @classmethod
-    def of(cls, cell: CellResult, scale: float = 1) -> "Measured | None":
-        """None where something besides k decides the drafts' length. `scale` is on its speed."""
+    def of(cls, cell: CellResult, scale: float = 1) -> "MeasuredLength | None":
+        """None where something besides k decides the drafts' length.
+
+        `scale` puts this run's speed on the scale of the runs that it is to stand beside.
+        """
         own, k = cell.advised, cell.k_effective
         if not (k and own.tokens_per_round and own.alpha_pooled) or is_ngram(cell.entry.kind):
             return None
         accepted, prefill_share = own.tokens_per_round - 1, own.prefill_share or 0
-        if not _FULL_DRAFTS * k <= accepted / own.alpha_pooled <= k + 0.5:
+        drafted = accepted / own.alpha_pooled
+        if not _FULL_DRAFTS * k <= drafted <= k + 0.5:
             return None
         return cls(
             k=k,
@@ -53,7 +57,7 @@ class Measured:
         )
 
 
-def predicted_speedup(k: int, measured: Sequence[Measured]) -> float:
+def predicted_speedup(k: int, measured: Sequence[MeasuredLength]) -> float:
     """A round's cost is close to a line in k, and a draft is right as often as its neighbours'."""
     measured = sorted(measured, key=lambda own: own.k)
     alpha = np.interp(k, [own.k for own in measured], [own.alpha for own in measured])

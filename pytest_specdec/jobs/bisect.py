@@ -96,7 +96,7 @@ def bisect(job: Job, cells: Sequence[Cell], builds: Sequence[str]) -> Bisection 
 
 def _weight(cell: GateCell) -> float:
     """The fault that is easiest to follow comes first."""
-    return -math.inf if cell.cause in _PRESENT_OR_NOT else cell.change_for(cell.cause)[1] or 0
+    return -math.inf if cell.cause in _PRESENT_OR_NOT else cell.change_for(cell.cause).size or 0
 
 
 def _try(
@@ -160,8 +160,8 @@ def _place_by_size(build: str, seen: GateCell, fault: GateCell) -> TriedBuild:
     _, change, ends = seen.change_for(fault.cause)
     if change is None:
         return TriedBuild(build, "skipped", _first_line(seen))
-    whole = fault.change_for(fault.cause)[1] or 0
-    halfway = math.sqrt(1 + whole) - 1
+    whole = fault.change_for(fault.cause).size or 0
+    halfway = math.sqrt(1 + whole) - 1  # as a ratio
     sure = ends is not None and not ends[0] < halfway < ends[1]
     detail = f"{estimate(change, ends, '+.1%')}, and the bad end is {whole:+.1%}"
     detail += "" if sure else " (close to halfway)"

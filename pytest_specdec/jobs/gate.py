@@ -126,10 +126,8 @@ class GroupGate:
         for side in self._sides:
             baseline, planner = None, side.planner
             for cell in self._cells:
-                entry, arm = (
-                    replace(self._job.entries.of(cell), side=side.name, gate=self.rule),
-                    None,
-                )
+                entry = replace(self._job.entries.of(cell), side=side.name, gate=self.rule)
+                arm = None
                 if isinstance(planner, BrokenBuildError):
                     entry = replace(entry, state="failed", reason=str(planner))
                 elif reason := planner.why_absent(cell):

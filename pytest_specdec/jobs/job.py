@@ -1,4 +1,4 @@
-"""What every job starts from: a suite, the user's options, a results folder and a screen."""
+"""What every job starts from, and what its steps share: the planner, prompts, index and rig."""
 
 import tempfile
 import uuid

@@ -12,10 +12,10 @@ from pytest_specdec.analysis.session.counts import SHALLOW
 from pytest_specdec.deadline import Countdown, seconds_left, within
 from pytest_specdec.errors import SpecdecError
 from pytest_specdec.jobs.job import Options, scratch_job
-from pytest_specdec.jobs.selected_cells import SelectedCells
+from pytest_specdec.jobs.selected_cells import prepare
 from pytest_specdec.measure.group import Group
-from pytest_specdec.measure.loop import Block, Work, measure
-from pytest_specdec.measure.stop_rules.session import ways_of_timing
+from pytest_specdec.measure.loop import Block, WayOfTiming, Work, measure, on_one_core, side_by_side
+from pytest_specdec.measure.stop_rules.session import can_share_a_core
 from pytest_specdec.prompts.conversations import filler
 from pytest_specdec.prompts.prompt import Prompt
 from pytest_specdec.records.pairs import Pair, on_one_clock, usable
@@ -32,14 +32,15 @@ def probed(target: dict[str, Any], depths: Sequence[int], budget: float) -> list
     cells = cells_of(suite, "final")
     levels = _levels(min(depths), max(depths))
     prompts = [probe for level in levels for probe in level]
-    with within(budget), scratch_job(suite, Options(budget=budget)) as job:
-        SelectedCells(job, cells).prepare(announce=False)
+    with scratch_job(suite, Options(budget=budget)) as job:
+        prepare(job, cells)
         if reason := job.planner.why_absent(cells[-1]):
             raise SpecdecError(f"Give the command that wrote the log, since {reason}.")
-        _, own = arms = job.planner.arms(cells, prompts, purpose="log")
-        group = job.rig.group(arms, prompts)
+        baseline, own = job.planner.arms(cells, prompts, purpose="log")
+        group = job.rig.group([baseline, own], prompts)
         job.rig.progress.remaining = 2 * len(prompts)
-        with suppress(KeyboardInterrupt), job.rig.reserved(own.device, own.cell.setup):
+        reserved = job.rig.reserved(own.device, own.cell.setup)
+        with suppress(KeyboardInterrupt), reserved, within(budget):
             measure(group, _until_probed(group, levels))
     if not (pairs := usable(on_one_clock(own.pairs()))):
         why = own.failure or next((f.message for f in own.run.failures), "no probe was answered")
@@ -75,6 +76,12 @@ def _until_probed(group: Group, levels: list[list[Prompt]]) -> Iterator[Work]:
             if time.monotonic() - began > left():  # the next would take longer still
                 return
 
-    for timing in ways_of_timing(group):
+    def launch(timing: WayOfTiming) -> Work:
         work = Work.for_all(group.cells, [], seconds_left(), timing)
-        yield replace(work, choose=blocks, forks=False)
+        return replace(work, choose=blocks, forks=False)
+
+    if can_share_a_core(group):
+        yield launch(on_one_core)
+        if not group.why_not_on_one_core:
+            return
+    yield launch(side_by_side)

@@ -1,4 +1,4 @@
-"""From a results folder to its summary and reports. No server is needed."""
+"""From a results folder to its summary and reports. No server is started."""
 
 import math
 from collections.abc import Callable

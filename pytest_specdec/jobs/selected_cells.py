@@ -90,10 +90,8 @@ class SelectedCells:
                 self.job.screen.say(f"specdec: warning: {warning}")
 
     def _look_ahead(self, cells: list[Cell], announce: bool) -> None:
-        plan, options = (
-            forecast(self.job.planner.prepares, self.job.prompts, cells),
-            self.job.options,
-        )
+        plan = forecast(self.job.planner.prepares, self.job.prompts, cells)
+        options = self.job.options
         gate_only = f"{plan.download}; the gate's budget is {duration(self._seconds_left)}"
         if (
             announce
@@ -182,6 +180,11 @@ class SelectedCells:
     def _keep(self, cells: list[Cell], entries: list[Entry]) -> None:
         load = self.job.store.run_loader()
         self._results |= {c: cell_result(e, load) for c, e in zip(cells, entries, strict=True)}
+
+
+def prepare(job: Job, cells: Sequence[Cell]) -> None:
+    """For a job that goes on to measure them in its own way."""
+    SelectedCells(job, cells).prepare(announce=False)
 
 
 def measure_all(cells: Sequence[Cell], job: Job, announce: bool = False) -> None:

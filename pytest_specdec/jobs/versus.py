@@ -7,7 +7,7 @@ from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.engine import Engine, Launcher
 from pytest_specdec.jobs.groups import GroupRun
 from pytest_specdec.jobs.job import Job
-from pytest_specdec.jobs.selected_cells import SelectedCells
+from pytest_specdec.jobs.selected_cells import prepare
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.plan.planner import Planner
 from pytest_specdec.prompts.prompt import Prompt
@@ -49,6 +49,6 @@ def measure_versus(second_suite: Suite, job: Job) -> None:
 
 def _prepared(job: Job) -> tuple[Planner, Cell]:
     _, typed = cells_of(job.suite, "final")
-    SelectedCells(job, [typed]).prepare(announce=False)
+    prepare(job, [typed])
     planner = replace(job.planner, engine=_AsTyped(job.planner.engine, typed))
     return planner, replace(typed, campaign=VERSUS)

@@ -26,6 +26,7 @@ from pytest_specdec.machine.running_servers import (
 from pytest_specdec.shell import WINDOWS, find_program
 
 PORT = "{port}"
+NO_STATUS = "unknown"  # of a program that couldn't be started
 _WATCHDOG = Path(__file__).with_name("watchdog.py")
 _GRACE_S = 10
 FIRST_NOTICE_S, NOTICE_EVERY_S = 5.0, 20.0
@@ -151,7 +152,7 @@ class ServerProcess:
     def exit_status(self) -> str:
         """Once it has exited."""
         assert self._watchdog.stdout
-        return self._watchdog.stdout.readline().decode().strip() or "unknown"
+        return self._watchdog.stdout.readline().decode().strip() or NO_STATUS
 
     def log(self) -> str:
         """The server shares our handle's place in the file, so that place is left alone."""

@@ -26,17 +26,17 @@ _MOST_OWED = 0.3  # of a launch's time, that is kept back to check the output
 _AUDIT_TURNS = 0.3  # what following the replies that differ takes, in turns of one server
 
 
-def side_by_side(group: Group, choose: Chooser, launch: Countdown) -> list[Block]:
+def side_by_side(group: Group, choose: Chooser, launch_left: Countdown) -> list[Block]:
     """All servers stay loaded, and each block goes through every one before the next starts."""
-    done = _blocks(group, choose, launch, group.time_in_turn)
+    done = _blocks(group, choose, launch_left, group.time_in_turn)
     _check_output(group, done)
     return done
 
 
-def on_one_core(group: Group, choose: Chooser, launch: Countdown) -> list[Block]:
+def on_one_core(group: Group, choose: Chooser, launch_left: Countdown) -> list[Block]:
     """The servers share a core, with one thread each. See `one_core.py`."""
     try:
-        done = _blocks(group, choose, launch, group.time_on_one_core)
+        done = _blocks(group, choose, launch_left, group.time_on_one_core)
     except UnfitError as error:
         group.why_not_on_one_core = str(error)
         return []
@@ -54,9 +54,9 @@ def _check_output(group: Group, done: list[Block]) -> None:
 
 
 def _blocks(
-    group: Group, choose: Chooser, launch: Countdown, run: Callable[[Block, int], Replies]
+    group: Group, choose: Chooser, launch_left: Countdown, run: Callable[[Block, int], Replies]
 ) -> list[Block]:
-    left, done = _seconds_for_blocks(group, launch), list[Block]()
+    left, done = _seconds_for_blocks(group, launch_left), list[Block]()
     for block in choose(left):
         began = time.monotonic()
         group.settle(run(block, len(done)))
@@ -76,7 +76,7 @@ def _seconds_for_blocks(group: Group, left: Countdown) -> Countdown:
 
 
 def one_at_a_time(
-    group: Group, choose: Chooser, launch: Countdown, first: Callable[[Arm], None]
+    group: Group, choose: Chooser, launch_left: Countdown, first: Callable[[Arm], None]
 ) -> list[Block]:
     """One server is loaded at a time. The first sets the pace, and the rest run what it ran."""
     order, done = _loading_order(group), list[tuple[Block, float]]()  # each with its seconds
@@ -88,8 +88,8 @@ def one_at_a_time(
         to_come = len(order) - 1 - order.index(arm)
         refuse_slow_loading(arm, to_come)
         first(arm)
-        turn_s = (launch() - to_come * arm.load_s) / (1 + to_come + _AUDIT_TURNS)
-        left = _seconds_for_blocks(group, countdown(turn_s) if to_come else launch)
+        turn_s = (launch_left() - to_come * arm.load_s) / (1 + to_come + _AUDIT_TURNS)
+        left = _seconds_for_blocks(group, countdown(turn_s) if to_come else launch_left)
         blocks = _keeping_up(done, left) if done else _setting_the_pace(done, choose(left), left)
         for index, block in blocks:
             outcomes[index][arm] = group.time_block(arm, block, index)
@@ -192,16 +192,16 @@ def _launch(group: Group, work: Work) -> int:
     """Starts the servers afresh. Returns how many of the prompts it got through."""
     size = group.block_size
     blocks = [work.prompts[start : start + size] for start in range(0, len(work.prompts), size)]
-    choose, launch = work.choose or (lambda _: blocks), countdown(work.seconds)
+    choose, launch_left = work.choose or (lambda _: blocks), countdown(work.seconds)
     wanted = _with_references(group, work.wanted)
     with group.launch(
         wanted, work.forks, one_thread=work.timing is on_one_core, in_one_pass=bool(work.choose)
     ):
         if not group.start_together():
-            return sum(map(len, one_at_a_time(group, choose, launch, work.first)))
+            return sum(map(len, one_at_a_time(group, choose, launch_left, work.first)))
         for arm in sorted(group.running, key=lambda arm: arm.cell.is_baseline):
             work.first(arm)
-        return sum(map(len, work.timing(group, choose, launch)))
+        return sum(map(len, work.timing(group, choose, launch_left)))
 
 
 def _with_references(group: Group, wanted: Mapping[Arm, Set[str]]) -> dict[Arm, set[str]]:

@@ -16,7 +16,7 @@ from pytest_specdec.suite.cells import Setup
 SHALLOWEST = 1024  # tokens
 _KEPT_AT_FRONT = 64  # tokens, so that a cut leaves the chat template's opening whole
 GREEDY_REPEATS, GREEDY_TOKENS = 4, 64  # at the most: in a run, and in each
-_MOST_CHARS_PER_TOKEN = 4  # of the filler
+_FILLER_CHARS_PER_TOKEN = 4  # at the most
 _SAMPLERS = (
     "temperature",
     "top_k",
@@ -173,7 +173,7 @@ class Requests:
             ids = own or endpoint.encode_chat(self._chat(prompt))
         if prompt.padded_to:
             room = max(0, prompt.padded_to - len(ids))
-            return endpoint.encode(filler(_MOST_CHARS_PER_TOKEN * room))[:room] + ids
+            return endpoint.encode(filler(_FILLER_CHARS_PER_TOKEN * room))[:room] + ids
         if prompt.synthetic:
             if not (vocabulary := endpoint.ordinary_tokens()):
                 raise RefusedError("the target lists no tokens to draw from")

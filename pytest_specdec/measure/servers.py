@@ -77,7 +77,7 @@ class ServerPool:
         self._open: dict[Arm, Endpoint] = {}
         self.running: dict[Arm, Server] = {}
         self.one_thread = False  # for each server that is started
-        self.launch = ""  # the id that those servers' records have
+        self.launch = ""  # the id in the records of this launch
 
     def begin_launch(self) -> None:
         self.close()
@@ -176,7 +176,7 @@ class ServerPool:
         crashes = sum(own.prompt == incident.prompt for own in arm.run.failures if own.is_incident)
         return incident.cause == "hang" or crashes > 1
 
-    def failure(self, arm: Arm, server: Server, error: Exception, prompt: str) -> Failure:
+    def diagnose(self, arm: Arm, server: Server, error: Exception, prompt: str) -> Failure:
         """What became of a request. A server that is gone or silent is stopped."""
         gone = server.why_gone(0.5 if isinstance(error, DisconnectedError) else 0)
         if not gone and isinstance(error, RequestError):
@@ -187,7 +187,7 @@ class ServerPool:
     def recover(self, arm: Arm, server: Server, error: Exception, prompt: str) -> Failure | None:
         """Keeps a crash or a hang, after which the server is started anew. None if it lives."""
         _log.info("%s: %s", arm.cell.id, error)
-        if not (failure := self.failure(arm, server, error, prompt)).is_breakdown:
+        if not (failure := self.diagnose(arm, server, error, prompt)).is_breakdown:
             if arm.remembers:  # or the retry would be a request that it has seen
                 self.stop(arm)
             return None

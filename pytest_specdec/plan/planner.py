@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from pytest_specdec.abilities import Prepares, preparation
-from pytest_specdec.analysis.cell.usage import telemetry_of
+from pytest_specdec.analysis.cell.telemetry import telemetry_of
 from pytest_specdec.analysis.faults.findings import server_trouble
 from pytest_specdec.cache import digest
 from pytest_specdec.engine import Engine, Launcher

@@ -187,3 +187,16 @@ def test_two_short_replies_that_each_take_a_round_more_by_chance_are_no_regressi
     old = [record_of(str(index), 0, [1, 0, 0, 0, 0, 0], 60.0) for index in range(2)]
     new = [record_of(str(index), 0, [0] * 7, 70.0) for index in range(2)]
     assert judged(list(zip(new, old, strict=True))).verdict == "inconclusive"
+
+
+def test_a_gate_looks_at_a_shared_core_before_any_launch_with_all_threads():
+    record = replace(record_of("p", 0, [3] * 15, 100), one_core=True)
+    changes = Changes.between([(record, record)], has_threads=True)
+    cell = judge_group({"a": changes}, "", GateRule(), finished=False)["a"]
+    assert (cell.verdict, cell.wants_threads, cell.change) == ("inconclusive", True, 0)
+
+
+def test_replies_without_a_speed_compare_by_their_prefill_alone():
+    new, old = (record_of("p", 0, [], 0, prompt_ms) for prompt_ms in (100, 50))
+    assert Changes.between([(new, old)]).after(1).prefill.change == pytest.approx(-0.5)
+    assert Changes.between([]).launches == 0

@@ -155,6 +155,13 @@ def test_a_script_that_starts_nothing_shows_its_last_words(lab, monkeypatch):
         launchers("./run.sh")
 
 
+def test_a_build_for_another_machine_is_named(lab):
+    Path("llama-server").write_bytes(b"\x7fELF of no machine")
+    Path("llama-server").chmod(0o755)
+    with pytest.raises(BrokenBuildError, match=r"Can't run .*Exec format error"):
+        launchers(f"./llama-server {OWN}")
+
+
 def test_a_build_that_serves_in_place_of_its_help_is_refused_and_stopped(lab):
     write_script("llama-server", f'{sys.executable} -S -c "{LISTENER}"')
     with pytest.raises(BrokenBuildError, match="starts a server when it is asked for --help"):

@@ -168,7 +168,7 @@ def _run_group(timing, cells, lengths, precision, least_launch, spent):
         and cell.cell.speculation.kind.token_by_token
     }
     stopping, launch = Stopping(cells, sources, range(len(lengths)), precision), 0
-    while work := stopping.next_launch(least_launch):
+    while work := stopping.next_launch(lambda size: max(size, least_launch)):
         rows = sorted(set().union(*work.values()))
         base = np.zeros(len(lengths))
         base[rows] = timing(len(rows))

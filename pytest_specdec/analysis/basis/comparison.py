@@ -1,4 +1,4 @@
-"""The one comparison of two sides, which every command's figures and verdicts come from.
+"""The one comparison of two sides: paired times, and the speedup that they show.
 
 It is a ratio of sums. Users pay the sum of all times, so no slow piece is weighed down.
 """
@@ -54,10 +54,6 @@ class Speedup:
     def __add__(self, other: "Speedup") -> "Speedup":
         return Speedup(self.log + other.log, self.noise + other.noise)
 
-    def __neg__(self) -> "Speedup":
-        """Its `change` is then that in time."""
-        return Speedup(-self.log, self.noise)
-
     def with_more(self, noise: Noise) -> "Speedup":
         return Speedup(self.log, self.noise + noise)
 
@@ -79,6 +75,11 @@ class Speedup:
     def change_ci(self) -> Interval | None:
         ends = self.factor_ci
         return ends and (ends[0] - 1, ends[1] - 1)
+
+    @property
+    def reversed(self) -> "Speedup":
+        """With the two sides swapped, so that its `change` is this one's change in time."""
+        return Speedup(-self.log, self.noise)
 
     @property
     def saved(self) -> TimeSaved:
@@ -103,7 +104,10 @@ class Speedup:
 
 @dataclass(frozen=True)
 class PairedTimes:
-    """Pieces of equal work that two sides timed. The pieces of one turn share their noise."""
+    """Pieces of equal work that two sides timed. The pieces of one turn share their noise.
+
+    A count may stand for a time, as tokens do for the rounds that they take without a drafter.
+    """
 
     launch: NDArray[Any]  # as numbers
     turn: NDArray[Any]  # as numbers, within a launch
@@ -117,7 +121,7 @@ class PairedTimes:
     @classmethod
     def independent(cls, before: Floats, after: Floats) -> "PairedTimes":
         """Each piece is a turn of its own."""
-        return cls(np.zeros(len(before)), np.arange(len(before)), before, after)
+        return _by_request(np.zeros(len(before)), before, after)
 
     def __len__(self) -> int:
         return len(self.launch)
@@ -168,40 +172,51 @@ class PairedTimes:
         return self.before / float(self.before.sum()) - self.after / float(self.after.sum())
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Comparison:
-    """What two sides took for the same requests, with replies of the first side's length.
+    """What two sides took for the same requests, with replies of the first side's length."""
 
-    A reply that is too short to have a speed comes last, and counts with its prefill alone.
-    """
+    sample: Sample
 
-    rounds: PairedTimes
-    decoding: PairedTimes  # ms
-    prefill: PairedTimes  # ms
-    whole: PairedTimes  # both, with a conversation as one turn
-    shared_noise: Noise
+    @property
+    def rounds(self) -> PairedTimes:
+        own = self.sample
+        tokens_per_round = own.tokens / own.rounds
+        return _by_request(own.launch, own.base_rounds, own.base_tokens / tokens_per_round)
 
-    @classmethod
-    def of(cls, sample: Sample) -> "Comparison":
-        short = [after for after, _ in sample.short]
-        launch = np.array([*sample.launch, *(sample.launch_ids.index(r.launch) for r in short)])
-        conversation = np.array([*sample.conversation, *map(conversation_of, short)])
-        turn, timed, tokens = np.arange(len(launch)), slice(len(sample)), sample.base_tokens
-        decoding = 1000 * tokens / sample.base_speed, 1000 * tokens / sample.speed
-        prefill = (
-            np.append(sample.base_ttft_ms, [before.prompt_ms for _, before in sample.short]),
-            np.append(sample.ttft_ms, [after.prompt_ms for after in short]),
+    @property
+    def decoding(self) -> PairedTimes:
+        own = self.sample
+        before_ms = 1000 * own.base_tokens / own.base_speed
+        return _by_request(own.launch, before_ms, 1000 * own.base_tokens / own.speed)
+
+    @property
+    def prefill(self) -> PairedTimes:
+        """The replies that are too short to have a speed follow the others."""
+        own = self.sample
+        return _by_request(
+            np.append(own.launch, [own.launch_ids.index(after.launch) for after, _ in own.short]),
+            np.append(own.base_ttft_ms, [before.prompt_ms for _, before in own.short]),
+            np.append(own.ttft_ms, [after.prompt_ms for after, _ in own.short]),
         )
-        whole = np.add(prefill, np.pad(decoding, [(0, 0), (0, len(short))]))
-        rounds = sample.base_rounds, tokens / (sample.tokens / sample.rounds)
-        return cls(
-            rounds=PairedTimes(launch[timed], turn[timed], *rounds),
-            decoding=PairedTimes(launch[timed], turn[timed], *decoding),
-            prefill=PairedTimes(launch, turn, *prefill),
-            whole=PairedTimes(0 * launch, np.unique(conversation, return_inverse=True)[1], *whole),
-            shared_noise=sample.shared_noise,
+
+    @property
+    def whole(self) -> PairedTimes:
+        """Prefill and decoding together. A conversation is one turn, whatever its launches."""
+        own, prefill, decoding = self.sample, self.prefill, self.decoding
+        conversations = [*own.conversation, *(conversation_of(after) for after, _ in own.short)]
+        of_the_short = np.zeros(len(own.short))
+        return PairedTimes(
+            launch=np.zeros(len(prefill)),
+            turn=np.unique(conversations, return_inverse=True)[1],
+            before=prefill.before + np.append(decoding.before, of_the_short),
+            after=prefill.after + np.append(decoding.after, of_the_short),
         )
 
     @property
     def wall_speedup(self) -> Speedup:
-        return self.whole.over_turns().with_more(self.shared_noise)
+        return self.whole.over_turns().with_more(self.sample.shared_noise)
+
+
+def _by_request(launch: NDArray[Any], before: Floats, after: Floats) -> PairedTimes:
+    return PairedTimes(launch, np.arange(len(launch)), before, after)

@@ -122,7 +122,7 @@ class Sample:
         return Noise.of_sum((influence - influence.mean()) / len(self), self.conversation)
 
     @property
-    def round_cost(self) -> Floats:
+    def log_round_cost(self) -> Floats:
         """Log of a round's time over the baseline's time for a token: timing, not acceptance."""
         return np.log(self.tokens / self.rounds * self.base_speed / self.speed)
 
@@ -131,7 +131,7 @@ class Sample:
         n, launches = len(self), self.launches
         if not 1 < launches < n:
             return replace(self, launch_noise=Noise())
-        cost, sizes = self.round_cost, np.bincount(self.launch)
+        cost, sizes = self.log_round_cost, np.bincount(self.launch)
         depth = np.log1p(self.drafted / self.rounds)
         if self.cached and n > launches + 2 and np.ptp(depth) > _UNLIKE_DRAFTS:
             # Traffic in its order gives launches unlike drafts, so regress their length out.

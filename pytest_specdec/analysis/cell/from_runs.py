@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from pytest_specdec.analysis.basis.sample import Sample, loops
 from pytest_specdec.analysis.cell.result import CellResult, PublishedFigures, Status
 from pytest_specdec.analysis.cell.scope import scope_of
-from pytest_specdec.analysis.cell.usage import telemetry_of
+from pytest_specdec.analysis.cell.telemetry import telemetry_of
 from pytest_specdec.analysis.cell.versus import Versus, saved_against, unless_read_differently
 from pytest_specdec.analysis.faults.findings import (
     BASELINE_DRAFTS,
@@ -61,10 +61,8 @@ def cell_result(entry: Entry, load: LoadRun) -> CellResult:
     pairs = paired(run, baseline)
     real = on_one_clock([pair for pair in pairs if pair[0].variant == "real"])
     sample = Sample.of(real)
-    status, prediction = (
-        _status(entry, run, baseline, pairs, load),
-        _prediction(entry, sample, load),
-    )
+    status = _status(entry, run, baseline, pairs, load)
+    prediction = _prediction(entry, sample, load)
     sample = prediction.sample if prediction else sample
     if failure := status.reason or _failure(status, run, baseline, sample, len(pairs)):
         # Its figures would describe something else than the cell, or a part that chance chose.

@@ -5,13 +5,19 @@ from typing import Literal
 
 from pytest_specdec.analysis.basis.intervals import Interval
 from pytest_specdec.analysis.cell.scope import Scope
-from pytest_specdec.analysis.cell.usage import Telemetry
+from pytest_specdec.analysis.cell.telemetry import Telemetry
 from pytest_specdec.analysis.cell.versus import Versus
 from pytest_specdec.analysis.faults.findings import Soundness, soundness
 from pytest_specdec.analysis.output.lossless import Losslessness
 from pytest_specdec.analysis.session.saving import AtDepth, AtUsers, Saving
 from pytest_specdec.analysis.speed.cost_model import BestK
-from pytest_specdec.analysis.speed.figures import AgainstBound, Check, Figures, pays, with_saving
+from pytest_specdec.analysis.speed.figures import (
+    AgainstBound,
+    Check,
+    Figures,
+    pays,
+    with_time_saved,
+)
 from pytest_specdec.analysis.speed.workloads import Gap, Serving
 from pytest_specdec.records import Entry, Finding, Launch, Record, RunConfig
 
@@ -141,7 +147,7 @@ class CellResult(Status, Figures):
         if not (session := self.session):
             return self.without_loops or whole
         return replace(
-            with_saving(
+            with_time_saved(
                 self.without_loops if self.without_loops and self.without_loops.n else whole,
                 session,
             ),
@@ -157,7 +163,7 @@ class CellResult(Status, Figures):
 
     @property
     def speeds(self) -> Saving | Figures:
-        """Those to show, which are the whole session's where it has them."""
+        """Where to read tok/s from: the whole session, if that has it."""
         return self.session if self.session and self.session.tok_per_s else self.figures
 
     @property
@@ -182,4 +188,4 @@ class CellResult(Status, Figures):
         if not (self.session and self.session.by_domain):
             return ran
         parts = self.session.by_domain.items()
-        return {name: with_saving(ran.get(name) or self.advised, part) for name, part in parts}
+        return {name: with_time_saved(ran.get(name) or self.advised, part) for name, part in parts}

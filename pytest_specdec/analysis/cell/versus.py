@@ -23,7 +23,7 @@ def saved_against(entry: Entry, run: Run, other: Run) -> TimeSaved | None:
     if entry.traffic:
         return session_saving(entry.traffic, run, other)
     sample = Sample.of([pair for pair in paired(run, other) if pair[0].variant == "real"])
-    return Comparison.of(sample).wall_speedup.saved if len(sample) else None
+    return Comparison(sample).wall_speedup.saved if len(sample) else None
 
 
 def unless_read_differently(output: Losslessness, pairs: Sequence[Pair]) -> Losslessness:

@@ -64,8 +64,9 @@ class Changes:
         """From pairs of the new build's record and the old one's."""
         with_threads = [pair for pair in pairs if pair[0].variant == "threads"]
         pairs = possible(on_one_clock([pair for pair in pairs if pair[0].variant != "threads"]))
-        sample, one_core = Sample.of(pairs), any(new.one_core for new, _ in pairs)
-        both, launch = Comparison.of(sample), [sample.launch_ids.index(n.launch) for n, _ in pairs]
+        both = Comparison(Sample.of(pairs))
+        one_core = any(new.one_core for new, _ in pairs)
+        launch = [both.sample.launch_ids.index(new.launch) for new, _ in pairs]
         waiting = PairedTimes.of(
             (launch[turn], turn, *_with_waiting_ms(*pair)) for turn, pair in enumerate(pairs)
         )
@@ -87,25 +88,28 @@ class Changes:
         The old build is taken to have the stored ratios to this run's baseline.
         """
         pairs = [pair for pair in usable(pairs) if pair[0].content in stored.prompts]
-        contents, sample = [record.content for record, _ in pairs], Sample.of(pairs)
+        contents = [record.content for record, _ in pairs]
+        sample = Sample.of(pairs)
+        now = Comparison(sample)
+
         per_round, speedup = np.array([stored.prompts[own] for own in contents]).reshape(-1, 2).T
-        prefill = np.array([stored.prefill.get(own, math.nan) for own in contents])
-        read_alike = np.array([a.prompt_n == b.prompt_n for a, b in pairs], bool) & ~np.isnan(
-            prefill
-        )
-        old = replace(
-            sample,
-            base_speed=sample.base_speed * speedup,
-            base_ttft_ms=sample.base_ttft_ms * prefill,
-        )
-        both, is_short = Comparison.of(old), stored.launches < _ENOUGH_STORED_LAUNCHES
-        rounds = replace(both.rounds, before=sample.tokens / per_round, after=sample.rounds)
+        rounds = replace(now.rounds, before=sample.tokens / per_round, after=sample.rounds)
+        decode = replace(now.decoding, before=now.decoding.before / speedup)
+
+        read_alike = [
+            at
+            for at, (own, base) in enumerate(pairs)
+            if own.content in stored.prefill and own.prompt_n == base.prompt_n
+        ]
+        prefill = now.prefill.where(read_alike)
+        ratios = np.array([stored.prefill[contents[at]] for at in read_alike])
+        is_short = stored.launches < _ENOUGH_STORED_LAUNCHES
         return cls(
             launch=sample.launch,
             rounds=rounds.where(_first_of_each(pairs)),
-            decode=both.decoding if timed else None,
+            decode=decode if timed else None,
             timed_rounds=sample.rounds,
-            prefill=both.prefill.where(read_alike) if timed else None,
+            prefill=replace(prefill, before=prefill.before * ratios) if timed else None,
             across_runs=True,
             stored_noise=Noise(stored.variance),
             stored_launches=stored.launches if is_short else math.inf,

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from statsmodels.stats.multitest import multipletests
 
@@ -37,6 +37,14 @@ Cause = Literal[
     "output",
     "broken",
 ]
+
+
+class Change(NamedTuple):
+    """Below 0 is worse."""
+
+    name: str
+    size: float | None
+    interval: Interval | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,17 +116,18 @@ class GateCell:
         longer = self.ttft_change_ci
         return longer and (1 / (1 + longer[1]) - 1, 1 / max(1e-9, 1 + longer[0]) - 1)
 
-    def change_for(self, cause: Cause | None) -> tuple[str, float | None, Interval | None]:
-        """The name, size and interval of the change that such a cause moves. Below 0 is worse."""
+    def change_for(self, cause: Cause | None) -> Change:
+        """The one that such a cause shows in."""
         if cause == "acceptance":
-            return "tokens per round", self.tokens_per_round_change, self.tokens_per_round_change_ci
+            per_round = self.tokens_per_round_change, self.tokens_per_round_change_ci
+            return Change("tokens per round", *per_round)
         if cause == "threads":
-            return "speed with all threads", self.threads_change, self.threads_change_ci
+            return Change("speed with all threads", self.threads_change, self.threads_change_ci)
         if cause == "prefill":
-            change = None if self.ttft_change is None else self.prefill_change
-            return "prefill speed", change, self.prefill_change_ci
+            size = None if self.ttft_change is None else self.prefill_change
+            return Change("prefill speed", size, self.prefill_change_ci)
         name = "decoding speed" if self.metric == "tok/s" else self.metric
-        return name, self.change, self.change_ci
+        return Change(name, self.change, self.change_ci)
 
 
 def judge_group(
@@ -332,7 +341,7 @@ def _figures(name: str, look: Look) -> GateCell:
     prefill, threads = look.prefill, look.threads
     if threads and prefill and _seems_threaded(threads.prefill, prefill):
         prefill = threads.prefill
-    ttft = prefill and -prefill
+    ttft = prefill and prefill.reversed
     cell = GateCell(
         id=name,
         verdict="inconclusive",
@@ -343,7 +352,7 @@ def _figures(name: str, look: Look) -> GateCell:
         round_time_change=None if look.round_speed is None else math.expm1(-look.round_speed),
         ttft_change=ttft.change if ttft else None,
         ttft_change_ci=ttft.change_ci if ttft else None,
-        waiting_change=(-look.waiting).change if look.waiting else None,
+        waiting_change=look.waiting.reversed.change if look.waiting else None,
         timing="core" if look.one_core else "replies",
         launches=look.launches,
         prompts=look.requests,

@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 from pytest_specdec.analysis.basis.evidence import Evidence
 from pytest_specdec.analysis.cell.from_runs import audited, cell_result
 from pytest_specdec.analysis.cell.result import CellResult
-from pytest_specdec.analysis.cell.usage import telemetry_of
+from pytest_specdec.analysis.cell.telemetry import telemetry_of
 from pytest_specdec.analysis.change.changes import Changes
 from pytest_specdec.analysis.change.gate_rule import PASSES, Cause, GateCell, judge_group
 from pytest_specdec.analysis.change.stored import differences, pairs_of

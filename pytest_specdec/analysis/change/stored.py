@@ -67,7 +67,7 @@ def stored_cell(result: CellResult, load: LoadRun) -> StoredCell:
     pairs = pairs_of(result, load)[:_STORED_PROMPTS]
     sample = Sample.of(pairs)
     rows = grouped(pairs, lambda pair: pair[0].content)
-    noise = Noise.of_mean(sample.round_cost) + sample.shared_noise
+    noise = Noise.of_mean(sample.log_round_cost) + sample.shared_noise
     prompts = {
         content: (
             round(own[0][0].tokens_per_round, 6),

@@ -39,7 +39,7 @@ class Threads:
         for own in rounds:
             gains[own.launch].append(own.gain)
         speed = _median([own.gain for own in rounds], len(gains))
-        prefill = Comparison.of(Sample.of(pairs)).prefill.over_turns().with_more(WORST_LAUNCH_SHIFT)
+        prefill = Comparison(Sample.of(pairs)).prefill.over_turns().with_more(WORST_LAUNCH_SHIFT)
         return cls(speed, prefill, len(rounds), [float(np.median(own)) for own in gains.values()])
 
 

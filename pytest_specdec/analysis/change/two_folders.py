@@ -135,7 +135,7 @@ def _rows(a: CellResult, b: CellResult, load_a: LoadRun, load_b: LoadRun) -> lis
         before, after = (PairedTimes.independent(own.tokens, own.rounds) for own in (x, y))
         counts = _tested(counts, before, after, Noise())
         if not untimed:
-            before, after = Comparison.of(x).whole, Comparison.of(y).whole
+            before, after = Comparison(x).whole, Comparison(y).whole
             speed = _tested(speed, before, after, x.shared_noise + y.shared_noise)
     return [*rows, counts, speed]
 
@@ -148,5 +148,5 @@ def _tested(row: Row, first: PairedTimes, second: PairedTimes, shared: Noise) ->
         second=second.factor,
         change=gain.change,
         change_ci=gain.change_ci,
-        p_value=2 * min(gain.chance_if_no_loss, (-gain).chance_if_no_loss),
+        p_value=2 * min(gain.chance_if_no_loss, gain.reversed.chance_if_no_loss),
     )

@@ -18,7 +18,7 @@ from pytest_specdec.records.pairs import LoadRun, Pair, in_step, lost_prompts, p
 _PAUSE_S, _PAUSE_REQUESTS = 120, 10
 IMAGES_FAIL = "With speculation, requests with images fail; text works."
 _TRY_ANOTHER = "Try another build or drafter."
-_INCIDENTS = {"crash": "crashed", "hang": "hung", "retried": "gave an error"}
+INCIDENTS = {"crash": "crashed", "hang": "hung", "retried": "gave an error"}
 BASELINE_DRAFTS = (
     "the baseline drafts, so speculation would be compared with itself. Take what turns it on "
     "out of the target's arguments, its wrapper script or the server's own config file"
@@ -47,7 +47,7 @@ def errors_of_one_side(run: Run, other: Run) -> list[Failure]:
 def server_trouble(run: Run, other: Run) -> list[Failure]:
     """All that fails a run, the worst first."""
     answered = {record.prompt for record in run.records}
-    lost = [f for f in run.failures if f.cause in ("crash", "hang")]
+    lost = [f for f in run.failures if f.is_breakdown]
     # Earlier releases didn't name the request.
     retried = [f for f in run.failures if f.cause == "retried" and f.prompt in {"", *answered}]
     return [*lost, *retried, *errors_of_one_side(run, other)]
@@ -157,7 +157,7 @@ def _incident_finding(incidents: Sequence[Failure], run: Run, in_common: str | N
     first = incidents[0]
     where = f"on {run.source_of(first.prompt)}" if first.prompt else "during the run"
     worked = first.prompt in {record.prompt for record in run.records}
-    headline = f"The server {_INCIDENTS[first.cause]} {where}."
+    headline = f"The server {INCIDENTS[first.cause]} {where}."
     parts = [
         headline,
         "A second try worked." if worked else None,

@@ -11,6 +11,7 @@ from typing import cast
 
 from scipy.stats import fisher_exact
 
+from pytest_specdec.analysis.faults.findings import INCIDENTS
 from pytest_specdec.analysis.faults.symptoms import ENOUGH_ACCEPTED, had_room, leak
 from pytest_specdec.records import Failure, Record
 from pytest_specdec.records.pairs import Pair
@@ -109,7 +110,7 @@ def _failures(
             may_fail = exchange.may_fail or ours.cause == "over_context"
             is_excused = may_fail or not isinstance(theirs, Record)
         if not is_excused:
-            verb = {"crash": "crashed", "hang": "hung"}.get(ours.cause, "gave an error")
+            verb = INCIDENTS.get(ours.cause, INCIDENTS["retried"])
             unlike = f", and {other} didn't" if theirs else ""
             may_be_busy = has_other_users and not ours.is_breakdown
             yield Suspect("errors", at, f"the server {verb}{unlike}", not may_be_busy, ours)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 from pytest_specdec.records import Audit, Divergence, DivergenceKind, Record, Reply
 from pytest_specdec.records.pairs import shared_length
@@ -118,13 +119,8 @@ def parting(record: Record, base: Record) -> Audit:
     at = shared_length(record.text, base.text)
     longer = max(record, base, key=lambda reply: len(reply.text))
     position = longer.token_count * at // max(1, len(longer.text))
-    divergence = Divergence(
-        position=position,
-        kind="parted",
-        expected_text=base.text[at : at + _SHOWN_CHARS],
-        actual_text=record.text[at : at + _SHOWN_CHARS],
-        before=base.text[max(0, at - _SHOWN_CHARS) : at],
-    )
+    where = damage("raw text", record.text, base.text)
+    divergence = replace(where, position=position, kind="parted")
     return Audit(
         prompt=record.prompt,
         block=record.block,

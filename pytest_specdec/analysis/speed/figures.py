@@ -101,10 +101,10 @@ def _own_speed(sample: Sample) -> Speed:
 
 def _speed(sample: Sample, population: int | None) -> Speed:
     of_means, ratios = speedup(sample, population), sample.speed / sample.base_speed
-    both = Comparison.of(sample)
+    both = Comparison(sample)
     base_prefill, prefill = float(both.prefill.before.sum()), float(both.prefill.after.sum())
     return replace(
-        with_saving(_own_speed(sample), both.wall_speedup.saved),
+        with_time_saved(_own_speed(sample), both.wall_speedup.saved),
         prefill_share=base_prefill / float(both.whole.before.sum()),
         prefill_time_saved=1 - prefill / base_prefill if base_prefill > 0 else None,
         decode_time_saved=1 - 1 / both.decoding.factor,
@@ -117,7 +117,7 @@ def _speed(sample: Sample, population: int | None) -> Speed:
     )
 
 
-def with_saving(figures: _S, saved: TimeSaved) -> _S:
+def with_time_saved(figures: _S, saved: TimeSaved) -> _S:
     return replace(
         figures,
         wall_speedup=saved.speedup,

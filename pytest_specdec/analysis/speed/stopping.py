@@ -1,14 +1,15 @@
 """What to run next when each cell stops at a given precision."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from pytest_specdec.analysis.basis.intervals import MIN_LAUNCHES
 from pytest_specdec.analysis.basis.sample import Sample
 from pytest_specdec.analysis.speed.replay import MIN_PROBES, Prediction, predict
-from pytest_specdec.analysis.speed.speedup import is_precise, next_launch_size, speedup
+from pytest_specdec.analysis.speed.speedup import is_precise, speedup
 
-_SHORT_LAUNCH = 4  # prompts
+LAUNCH_SIZE, _SHORT_LAUNCH = 12, 4  # prompts
 
 
 class Subject(Protocol):
@@ -39,8 +40,11 @@ class Stopping(Generic[_S]):
         self._rank = {prompt: rank for rank, prompt in enumerate(order)}
         self._precision = precision
 
-    def next_launch(self, least_size: int = 0) -> dict[_S, list[str]]:
-        """The prompts for each cell in the next launch. Empty when all are done."""
+    def next_launch(self, sized: Callable[[int], float]) -> dict[_S, list[str]]:
+        """The prompts for each cell in the next launch. Empty when all are done.
+
+        `sized` gives the launch's size, from the size that the statistics ask for.
+        """
         probing = self._unsettled_predictions()
         self._open = [
             cell
@@ -56,10 +60,11 @@ class Stopping(Generic[_S]):
         wanted = sorted(set().union(*lacking.values()), key=self._rank.__getitem__)
         done = self._rank[wanted[0]] if wanted else 0
         launch_bound = [_needs_launches(cell.sample(), len(self._rank)) for cell in measuring]
-        size = (
-            _SHORT_LAUNCH if 2 * sum(launch_bound) > len(launch_bound) else next_launch_size(done)
-        )
-        batch = set(wanted[: max(least_size, size)])
+        # Launches grow slowly: loading costs less, and a stop overshoots by a fifteenth at most.
+        size = max(LAUNCH_SIZE, done // 15)
+        if 2 * sum(launch_bound) > len(launch_bound):
+            size = _SHORT_LAUNCH
+        batch = set(wanted[: math.ceil(sized(size))])
         work = {cell: [p for p in own if p in batch] for cell, own in lacking.items()}
         for cell, prediction in probing.items():
             work[cell] = self._probes(cell, prediction, work.get(self.replayed[cell], []))

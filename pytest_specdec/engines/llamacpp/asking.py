@@ -19,6 +19,10 @@ class Said(NamedTuple):
     text: str
     status: str | None  # None if it had to be stopped
 
+    @property
+    def succeeded(self) -> bool:
+        return self.status == "0"
+
 
 def ask(
     command: Sequence[str],

@@ -19,6 +19,7 @@ from pytest_specdec.engines.llamacpp.help_text import Help
 from pytest_specdec.errors import BrokenBuildError
 from pytest_specdec.machine.device import Device, Gpu
 from pytest_specdec.machine.process import (
+    NO_STATUS,
     ServerProcess,
     free_port,
     listens,
@@ -87,16 +88,16 @@ class Build:
     def inspect(cls, name: str, binary: Path, variables: Mapping[str, str] = {}) -> "Build":
         """`variables` are those that the user's command sets."""
         subcommand: tuple[str, ...] = ()
-        said, status = _ask([binary, "--help"], variables)
-        if _SERVE_COMMAND.search(said) and not Help(said).first("--port"):
+        said = _ask([binary, "--help"], variables)
+        if _SERVE_COMMAND.search(said.text) and not Help(said.text).first("--port"):
             subcommand = ("serve",)
-            said, status = _ask([binary, *subcommand, "--help"], variables)
-        flags = Help(said)
+            said = _ask([binary, *subcommand, "--help"], variables)
+        flags = Help(said.text)
         if not flags.first("-m", "--model"):  # some forks print their help and exit with 1
-            last = " ".join(said.strip().splitlines()[-3:])
+            last = " ".join(said.text.strip().splitlines()[-3:])
             raise BrokenBuildError(
-                f"`{binary} --help` exited with status {status}: {last} Give another build."
-                if status != "0"
+                f"`{binary} --help` exited with status {said.status}: {last} Give another build."
+                if not said.succeeded
                 else f"{binary} is not llama-server: its --help has no --model."
             )
         real = binary.resolve()
@@ -117,11 +118,11 @@ class Build:
         """The GPUs to use, with the memory that is free now."""
         if not self.help.first("--list-devices"):
             return []
-        said, status = _ask([*self.program, "--list-devices"], self.variables)
-        if status != "0":
-            last = log.likely_cause(said)
+        said = _ask([*self.program, "--list-devices"], self.variables)
+        if not said.succeeded:
+            last = log.likely_cause(said.text)
             raise BrokenBuildError(f"{self.binary} can't list its devices: {last}. Give another.")
-        return listed_gpus(said)
+        return listed_gpus(said.text)
 
     @cached_property
     def system_info(self) -> str:
@@ -149,8 +150,10 @@ def _libraries(program: Path, variables: Mapping[str, str]) -> set[Path]:
     lister = ["otool", "-L"] if shutil.which("otool") else ["ldd"]
     if not shutil.which(lister[0]):
         return near
-    env = _environment_with(variables)
-    linked = os.fsdecode(subprocess.run([*lister, program], capture_output=True, env=env).stdout)
+    env, linked = _environment_with(variables), ""
+    with suppress(subprocess.TimeoutExpired):
+        done = subprocess.run([*lister, program], capture_output=True, env=env, timeout=ANSWER_S)
+        linked = os.fsdecode(done.stdout)
     apart = {Path(path).resolve().parent for path in re.findall(r"(/\S*/libggml\S*)", linked)}
     return near | libraries_in(
         *(p / sub for p in apart for sub in (".", "../libexec", "ggml/backends0"))
@@ -173,6 +176,8 @@ def _ask(command: Sequence[str | Path], variables: Mapping[str, str]) -> Said:
         is_latched=is_script(Path(command[0])),
         serves_instead=refuse_to_serve,
     )
+    if said.status == NO_STATUS:
+        raise BrokenBuildError(f"Can't run {command[0]}: {said.text.strip()}. Give another build.")
     if said.status is None:
         raise BrokenBuildError(f"{command[0]} gave no answer in {ANSWER_S} s. Give another build.")
     return said

@@ -13,7 +13,7 @@ from urllib.parse import urlencode
 from pydantic import TypeAdapter
 
 from pytest_specdec.abilities import AnyReply, Continuation, TopLogprobs
-from pytest_specdec.deadline import OutOfTime, seconds_left
+from pytest_specdec.deadline import OutOfTime, countdown, seconds_left
 from pytest_specdec.engine import Request
 from pytest_specdec.engines.llamacpp import replies
 from pytest_specdec.engines.llamacpp.repeat import DROWSY_S, completion_body
@@ -150,8 +150,8 @@ class Client:
 
     def _sleep_and_wake(self, idle_s: float) -> None:
         """Asking for its properties doesn't keep a server awake. Waking loads the model again."""
-        deadline = time.monotonic() + idle_s + DROWSY_S
-        while not self.properties().get("is_sleeping") and time.monotonic() < deadline:
+        left = countdown(idle_s + DROWSY_S)
+        while not self.properties().get("is_sleeping") and left() > 0:
             time.sleep(0.1)
         patience = _WAKING_S if math.isinf(seconds_left()) else _LATE_S + _LATE_FACTOR * self.load_s
         self._http.send("/tokenize", {"content": ""}, patience)

@@ -118,7 +118,8 @@ def script_of(
 
 def _line(request: Request, more: dict[str, Any]) -> str:
     """The body is piped, since a deep prompt is too long to be an argument of curl."""
-    body, route = completion_body(request) | {"prompt": request.ids or "Hello"} | more, ""
+    prompt = request.ids or "Hello"  # a build that won't start has been sent none
+    body, route = completion_body(request) | {"prompt": prompt} | more, ""
     if request.chat:
         body, route = {**request.chat, "max_tokens": request.max_tokens}, f" {replies.CHAT}"
     text = json.dumps(body, separators=(",", ":"))

@@ -9,7 +9,7 @@ from pytest_specdec.analysis.tuning import Standing
 from pytest_specdec.errors import NOTHING_KNOWN
 from pytest_specdec.jobs.job import Job, Options, open_job
 from pytest_specdec.jobs.publish import publish_run
-from pytest_specdec.jobs.selected_cells import SelectedCells
+from pytest_specdec.jobs.selected_cells import prepare
 from pytest_specdec.jobs.tuning.grid import with_own_drafters
 from pytest_specdec.jobs.tuning.search import Tuner, Tuning
 from pytest_specdec.jobs.tuning.users import UsersTuner
@@ -46,7 +46,7 @@ def run_tune(
         cells = with_baselines(
             [*(c for c in typed if any(c.setup == o.setup for o in chosen)), *chosen]
         )
-        SelectedCells(job, cells).prepare(announce=False)
+        prepare(job, cells)
         baselines, tunings = [cell for cell in cells if cell.is_baseline], []
         for baseline in baselines:
             group = [cell for cell in cells if cell.baseline == baseline]

@@ -10,7 +10,7 @@ from pytest_specdec.analysis.cell.from_runs import cell_result
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.tuning import (
     Decision,
-    Measured,
+    MeasuredLength,
     Schedule,
     Standing,
     decide,
@@ -49,7 +49,7 @@ class Tuner:
         self._standings: dict[str, Standing] = {}
         self._settings = self._eligible([cell for cell in others if not cell.as_typed])
         self._speedups: dict[Cell, float] = {}  # of those that ran and are sound
-        self._lengths: dict[object, list[Measured]] = defaultdict(list)  # by drafter
+        self._lengths: dict[object, list[MeasuredLength]] = defaultdict(list)  # by drafter
         setup = self._baseline.setup
         self._prompts = [conversation.turns()[0] for conversation in job.prompts.in_order(setup)]
         limits = limits_of(setup, self._prompts, job.planner.launcher(self._baseline))
@@ -184,7 +184,9 @@ class Tuner:
                 scale = self._speedups[cell] / saving.speedup
             elif saving:
                 self._speedups[cell] = scale * saving.speedup
-                if (drafter := self._drafter(cell)) and (measured := Measured.of(result, scale)):
+                if (drafter := self._drafter(cell)) and (
+                    measured := MeasuredLength.of(result, scale)
+                ):
                     self._lengths[drafter].append(measured)
             elif result.is_at_fault:
                 self._speedups.pop(cell, None)

@@ -53,7 +53,7 @@ class Sender:
         return [
             _record(step, answer, len(steps), server.meter.usage)
             if isinstance(answer, Reply)
-            else self._pool.failure(arm, server, answer, step.what)
+            else self._pool.diagnose(arm, server, answer, step.what)
             for step, answer in zip(steps, answers, strict=True)
         ]
 

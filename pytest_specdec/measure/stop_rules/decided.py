@@ -103,8 +103,8 @@ class UntilDecided:
 
     def _wait_for_idle_cpus(self) -> bool:
         """Threads spin while they wait for each other, so on busy CPUs they all but stand still."""
-        patience = countdown(self._shortest_s / 2)
-        while patience() > 0 and self._left() > self._shortest_s:
+        wait_left = countdown(self._shortest_s / 2)
+        while wait_left() > 0 and self._left() > self._shortest_s:
             if self._arms[0].device.has_idle_cpus():
                 return True
         return False

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from pytest_specdec.measure.arm import Arm
 
-_WORK_PER_LOAD = 9  # so that loading is a tenth of the time
+_WORK_PER_LOAD = 9  # so that loading is about a tenth of the time
 _RECENT = 12  # records
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import count, cycle, islice
 
 from pytest_specdec.analysis.session.decoding import EXTRAPOLATED_BEYOND
-from pytest_specdec.deadline import Countdown, countdown, keeping
+from pytest_specdec.deadline import Countdown, countdown, minus
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import Block, WayOfTiming, Work, on_one_core, side_by_side
@@ -32,7 +32,7 @@ def through_the_session(
     forks: bool = True,
     hunts: Sequence[Hunt] = (),
 ) -> Iterator[Work]:
-    in_all, arms = countdown(seconds), group.cells or group.arms
+    budget_left, arms = countdown(seconds), group.cells or group.arms
     has_waves = _lacks_waves(arms, limits)
     if not (has_waves or any(arm.lacking() for arm in arms)):
         return
@@ -42,34 +42,25 @@ def through_the_session(
             hunt.play_on(arm, _SEQUENCE_SHARE * seconds / len(hunts))
 
     def launch(timing: WayOfTiming, share: float, turns: bool, users: bool) -> Work:
-        def blocks(in_the_launch: Countdown) -> Iterator[Block]:
+        def blocks(launch_left: Countdown) -> Iterator[Block]:
             owed = min(sum(hunt.seconds_owed for hunt in hunts), _USERS_SHARE * seconds)
-            left = keeping(owed, in_the_launch)
+            left = minus(launch_left, owed)
             if turns:
-                for_waves = _USERS_SHARE * left() * users
-                yield from _turns(Walk(group, limits, seed), limits, keeping(for_waves, left))
+                for_waves = _USERS_SHARE * left() if users else 0
+                yield from _turns(Walk(group, limits, seed), limits, minus(left, for_waves))
             if users:
                 yield from in_time(waves(group.prompts, limits.users), left)
 
-        work = Work.for_all(arms, [], share * in_all(), timing)
+        work = Work.for_all(arms, [], share * budget_left(), timing)
         return replace(work, choose=blocks, forks=forks, first=play_sequences)
 
-    for timing in ways_of_timing(group):
-        # Users share a server's threads, so their waves can't run on one core.
-        waves_wait = has_waves and timing is on_one_core
-        share = 1 - _USERS_SHARE * waves_wait
-        yield launch(timing, share, turns=True, users=has_waves and not waves_wait)
-    if waves_wait:
-        yield launch(side_by_side, 1, turns=False, users=True)
-
-
-def ways_of_timing(group: Group) -> Iterator[WayOfTiming]:
-    """A shared core where it suits. If there is none, or it turns out unfit, the usual clock."""
-    if _can_share_a_core(group):
-        yield on_one_core
+    if can_share_a_core(group):
+        yield launch(on_one_core, 1 - _USERS_SHARE if has_waves else 1, turns=True, users=False)
         if not group.why_not_on_one_core:
+            if has_waves:  # users share a server's threads, so this needs them all
+                yield launch(side_by_side, 1, turns=False, users=True)
             return
-    yield side_by_side
+    yield launch(side_by_side, 1, turns=True, users=has_waves)
 
 
 def _turns(walk: Walk, limits: WalkLimits, left: Countdown) -> Iterator[Block]:
@@ -78,11 +69,11 @@ def _turns(walk: Walk, limits: WalkLimits, left: Countdown) -> Iterator[Block]:
         return
     longest = max(turn.size for turn in limits.turns) / CHARS_PER_TOKEN
     for_deeper = _DEEPER_SHARE * left() * ((limits.depth or 0) > EXTRAPOLATED_BEYOND * longest)
-    yield from walk.through_the_traffic(keeping(for_deeper, left))
+    yield from walk.through_the_traffic(minus(left, for_deeper))
     yield from walk.beyond_the_traffic(short_requests(walk.prompts), left)
 
 
-def _can_share_a_core(group: Group) -> bool:
+def can_share_a_core(group: Group) -> bool:
     """That is where timing is noisiest, and where one thread is most like the user's few."""
     if group.why_not_on_one_core or why_not_on_one_core(group.arms) or not group.cells:
         return False

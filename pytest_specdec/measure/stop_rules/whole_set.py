@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence, Set
 
 from pytest_specdec.analysis.basis.intervals import MIN_LAUNCHES
-from pytest_specdec.analysis.speed.speedup import LAUNCH_SIZE, MIN_PROMPTS
-from pytest_specdec.analysis.speed.stopping import Stopping
+from pytest_specdec.analysis.speed.speedup import MIN_PROMPTS
+from pytest_specdec.analysis.speed.stopping import LAUNCH_SIZE, Stopping
 from pytest_specdec.measure.arm import Arm
 from pytest_specdec.measure.group import Group
 from pytest_specdec.measure.loop import Work
@@ -65,10 +65,10 @@ def to_precision(group: Group, precision: float) -> Iterator[Work]:
     stopping = Stopping(group.cells, _replay_sources(group), order, precision)
     most = LAUNCH_SIZE if group.together else len(order) // _LAUNCHES
 
-    def least() -> int:
-        return math.ceil(launch_size(0, loading_in_prompts(group.arms), most))
+    def sized(wanted: int) -> float:
+        return launch_size(wanted, loading_in_prompts(group.arms), most)
 
-    while planned := stopping.next_launch(least()):
+    while planned := stopping.next_launch(sized):
         ids = set().union(*planned.values())
         yield Work(
             prompts=[prompt for prompt in group.prompts if prompt.id in ids],

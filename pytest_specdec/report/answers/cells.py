@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 
 from pytest_specdec.abilities import Repeats
+from pytest_specdec.analysis.basis.comparison import TimeSaved
 from pytest_specdec.analysis.basis.evidence import sentence
 from pytest_specdec.analysis.cell.result import CellResult
-from pytest_specdec.analysis.cell.versus import Versus
 from pytest_specdec.analysis.change.gate_rule import GateCell
 from pytest_specdec.analysis.outcomes import Outcome, ranked
 from pytest_specdec.analysis.output.lossless import Case
-from pytest_specdec.analysis.session.saving import Part, Saving
 from pytest_specdec.analysis.speed.figures import Figures, pays
 from pytest_specdec.campaigns import VERSUS
 from pytest_specdec.kinds import is_ngram
@@ -23,7 +22,7 @@ MISMATCH_BELOW = 0.05  # acceptance
 WORST_CASE_SCRIPT = "worst-case.sh"
 
 
-def time_words(figures: Figures | Versus | Saving | Part, time: str = "the time") -> str:
+def time_words(figures: Figures | TimeSaved, time: str = "the time") -> str:
     saved, interval = figures.time_saved or 0, figures.time_saved_ci
     if interval is None:
         return f"seems to take {share_words(saved)} time, but too little ran to tell"

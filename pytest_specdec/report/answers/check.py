@@ -6,7 +6,7 @@ from itertools import starmap
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.outcomes import worst_of
 from pytest_specdec.analysis.speed.cost_model import fastest
-from pytest_specdec.analysis.tuning import Measured, predicted_speedup
+from pytest_specdec.analysis.tuning import MeasuredLength, predicted_speedup
 from pytest_specdec.records import Asked, Finding
 from pytest_specdec.records.index import SIDES
 from pytest_specdec.registry import ANY_SERVER
@@ -59,7 +59,7 @@ from pytest_specdec.report.answers.output import (
 from pytest_specdec.report.answers.study import time_saved_charts
 from pytest_specdec.shell import counted
 
-_WORTH_TRYING = 1.04
+_WORTH_TRYING = 1.04  # the speedup of another k over the present one, prefill included
 _WITHOUT_FIGURES = {"absent": "no speculation", "failed": "failed"}
 
 
@@ -285,12 +285,12 @@ def _to_be_sure(cell: CellResult, asked: Asked) -> NextStep:
 
 
 def _better_k(cell: CellResult) -> str | None:
-    flag, measured = cell.config and cell.config.k_flag, Measured.of(cell)
+    flag, measured = cell.config and cell.config.k_flag, MeasuredLength.of(cell)
     if not (flag and measured):
         return None
     by_k = {k: predicted_speedup(k, [measured]) for k in range(1, measured.k + 3)}
     best, speedup = fastest(by_k)
-    if speedup < _WORTH_TRYING * max(1, by_k[measured.k]):
+    if speedup < max(1, _WORTH_TRYING * by_k[measured.k]):
         return None
     more = 1 / by_k[measured.k] - 1 / speedup
     gain = f"may save {more:.0%} more" if cell.pays == "pass" else "may pay"

@@ -6,9 +6,8 @@ from dataclasses import replace
 from itertools import islice
 
 from pytest_specdec.analysis.basis.evidence import sentence
-from pytest_specdec.analysis.basis.intervals import Interval
 from pytest_specdec.analysis.change.drift import Drift
-from pytest_specdec.analysis.change.gate_rule import PASSES, THREADS_MARGIN, GateCell
+from pytest_specdec.analysis.change.gate_rule import PASSES, THREADS_MARGIN, Change, GateCell
 from pytest_specdec.analysis.outcomes import Outcome, gate_outcome
 from pytest_specdec.analysis.summary import GateResult
 from pytest_specdec.errors import remedy
@@ -70,7 +69,7 @@ def gate_answer(gate: GateResult, asked: Asked) -> Answer:
     )
 
 
-def _decisive_change(cell: GateCell) -> tuple[str, float | None, Interval | None]:
+def _decisive_change(cell: GateCell) -> Change:
     """The one that failed, or is most in doubt."""
     prefill = cell.prefill_change_ci
     is_in_doubt = (
