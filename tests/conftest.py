@@ -109,7 +109,7 @@ def tiny(lab):
 @pytest.fixture
 def start(lab, monkeypatch):
     """Starts a program as the user does. To other tests it still has the mark of ours."""
-    for module in ("machine.running_servers", "machine.process"):
+    for module in ("machine.running_servers", "machine.process", "engines.llamacpp.build"):
         monkeypatch.setattr(f"pytest_specdec.{module}.OUR_MARK", "MARK_OF_THIS_TEST")
     started = []
 

@@ -1,6 +1,6 @@
 """What the fixtures give a test: a cell's results, with the assertions that judge them."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Literal, NoReturn
 
@@ -11,13 +11,18 @@ from pytest_specdec.report.answers.cells import case_sentence, pays_sentence, re
 from pytest_specdec.report.answers.gate import gate_sentence
 
 Ending = Literal["fail", "inconclusive", "xfail", "skip"]
-EndTest = Callable[[Ending, str], NoReturn]  # with the reason
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellVerdicts(CellResult):
-    end_test: EndTest
+class EndsTests(ABC):
+    strict: bool  # what can't be decided fails
 
+    @abstractmethod
+    def end_test(self, how: Ending, reason: str) -> NoReturn: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellVerdicts(CellResult, EndsTests):
     def assert_lossless(self) -> None:
         found = self.losslessness
         assert found
@@ -52,10 +57,7 @@ class CellVerdicts(CellResult):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GateVerdict(GateCell):
-    strict: bool
-    end_test: EndTest
-
+class GateVerdicts(GateCell, EndsTests):
     def assert_no_regression(self) -> None:
         outcome = gate_outcome(self)
         if outcome.exit_status(if_undecided=int(self.strict)):

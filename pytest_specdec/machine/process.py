@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -26,9 +25,8 @@ from pytest_specdec.machine.running_servers import (
 from pytest_specdec.shell import WINDOWS, find_program
 
 PORT = "{port}"
-NO_STATUS = "unknown"  # of a program that couldn't be started
 _WATCHDOG = Path(__file__).with_name("watchdog.py")
-_GRACE_S = 10
+_GRACE_S, _LINGER_S = 10, 2
 FIRST_NOTICE_S, NOTICE_EVERY_S = 5.0, 20.0
 # What a new session does elsewhere: Ctrl-C reaches us alone, and we stop the server.
 _OWN_GROUP = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)
@@ -55,12 +53,11 @@ class ServerProcess:
         *,
         folder: Path | None = None,
         stop: Sequence[str] = (),
-        takes_a_port: bool = True,
-        linger_s: float = 0,
+        observed: bool = False,
     ) -> None:
         """A wrapper has {port} in `command` or `env`. `stop` is run once it has ended.
 
-        What it has put in the background may run on for `linger_s` after it.
+        An `observed` command is run only to see what it starts, and is given no --port.
         """
         self.port, command = free_port(), list(map(str, command))
         env = {**(os.environ if env is None else env), OUR_MARK: "1"}
@@ -72,16 +69,13 @@ class ServerProcess:
             return word.replace(PORT, str(self.port))
 
         wraps = any(PORT in word for word in (*command, *env.values()))
-        address = ["--port", PORT] if takes_a_port and not wraps else []
+        address = [] if wraps or observed else ["--port", PORT]
         self.command = list(map(filled, [*command, *address]))
         grace = _GRACE_S if wraps else 0
-        settings = {
-            "cpus": list(cpus),
-            "grace": grace,
-            "stop": list(map(filled, stop)),
-            "linger": linger_s,
-            "port": self.port if wraps else None,
-        }
+        settings: dict[str, object]
+        settings = {"cpus": list(cpus), "grace": grace, "stop": list(map(filled, stop))}
+        settings["linger"] = _LINGER_S if observed else 0
+        settings["port"] = self.port if wraps else None
         program, *arguments = self.command
         if WINDOWS:  # which by itself finds no .bat by its bare name, or by a path with /
             program = find_program(program, *place) or program
@@ -124,7 +118,7 @@ class ServerProcess:
         return True
 
     def why_gone(self, within: float) -> str | None:
-        return f"it crashed with status {self.exit_status}" if self.has_exited(within) else None
+        return f"it crashed with status {self.exit_status()}" if self.has_exited(within) else None
 
     def wait_until(
         self,
@@ -142,17 +136,15 @@ class ServerProcess:
                 tell(waited)
                 next_notice = waited + NOTICE_EVERY_S
             if self.has_exited(within=min(slowest_poll, 0.01 + waited / 20)):
-                is_killed = self.exit_status == "-9"  # as by the kernel, for lack of memory
-                kind = NoMemoryError if is_killed else ServerError
-                raise kind(f"it exited with status {self.exit_status}")
+                status = self.exit_status()
+                kind = NoMemoryError if status == "-9" else ServerError  # as the kernel ends it
+                raise kind(f"it exited with status {status}")
             if waited > timeout:
                 raise ServerError(f"it wasn't ready after {timeout:.0f} s")
 
-    @cached_property
     def exit_status(self) -> str:
-        """Once it has exited."""
         assert self._watchdog.stdout
-        return self._watchdog.stdout.readline().decode().strip() or NO_STATUS
+        return self._watchdog.stdout.readline().decode().strip() or "unknown"
 
     def log(self) -> str:
         """The server shares our handle's place in the file, so that place is left alone."""

@@ -55,6 +55,8 @@ class Planner:
         return why
 
     def launcher(self, cell: Cell) -> Launcher:
+        # A cell runs alike in every campaign, and making a launcher may have to ask the build.
+        cell = replace(cell, campaign="")
         if cell not in self._launchers:
             launcher = self.engine.launcher(cell, self.args)
             kind = launcher.kind or (UNKNOWN if cell.speculation else None)

@@ -11,9 +11,9 @@ import pytest
 if TYPE_CHECKING:
     from pytest_specdec.analysis.cell.result import CellResult
     from pytest_specdec.analysis.change.gate_rule import GateCell
-    from pytest_specdec.jobs.verdicts import CellVerdicts, GateVerdict
     from pytest_specdec.measure.servers import ServerPool
     from pytest_specdec.plugin.runner import Runner
+    from pytest_specdec.plugin.verdicts import CellFixture, GateFixture
     from pytest_specdec.suite import Cell
 
 _FIGURES = ("speedup", "speedup_ci", "alpha", "tokens_per_round", "alpha_be", "alpha_be_cost")
@@ -65,19 +65,19 @@ def measurement(request: pytest.FixtureRequest, cell: Cell, server_pool: ServerP
 
 
 @pytest.fixture
-def comparison(request: pytest.FixtureRequest, measurement: CellResult) -> CellVerdicts:
+def comparison(request: pytest.FixtureRequest, measurement: CellResult) -> CellFixture:
     """The measurement with its verdicts. Tests that use it don't run for baselines."""
-    from pytest_specdec.jobs.verdicts import CellVerdicts
+    from pytest_specdec.plugin.verdicts import CellFixture
 
-    return CellVerdicts(**vars(measurement), end_test=_runner(request).end_test)
+    return CellFixture(**vars(measurement), strict=_runner(request).strict)
 
 
 @pytest.fixture
 def gate_verdict(
     request: pytest.FixtureRequest, cell: Cell, server_pool: ServerPool
-) -> GateVerdict:
+) -> GateFixture:
     """The cell on the new build against the old."""
-    from pytest_specdec.jobs.verdicts import GateVerdict
+    from pytest_specdec.plugin.verdicts import GateFixture
 
     runner = _runner(request)
     result = runner.result(cell)
@@ -85,7 +85,7 @@ def gate_verdict(
         pytest.skip(f"{cell.id} is absent: {result.reason}")
     verdict = runner.selected.verdict(cell)
     request.node.user_properties += _properties(verdict, ("id", *_GATE_FIGURES))
-    return GateVerdict(**vars(verdict), strict=runner.gate_is_strict, end_test=runner.end_test)
+    return GateFixture(**vars(verdict), strict=runner.gate_is_strict)
 
 
 @pytest.fixture

@@ -20,7 +20,6 @@ from pytest_specdec.suite import Cell, cells_of
 if TYPE_CHECKING:
     from pytest_specdec.analysis.cell.result import CellResult
     from pytest_specdec.jobs.selected_cells import SelectedCells
-    from pytest_specdec.jobs.verdicts import Ending
     from pytest_specdec.plugin.owner import Owner
 
 _NAME = "specdec-runner"
@@ -38,8 +37,8 @@ class Runner:
         self._selected: SelectedCells | None = None
         self._owner: Owner | Link | None = None
         self._error: SpecdecError | None = None
-        self._strict = bool(options.value(config, "strict"))
-        self.gate_is_strict = self._strict or not options.value(config, "no-strict")
+        self.strict = bool(options.value(config, "strict"))
+        self.gate_is_strict = self.strict or not options.value(config, "no-strict")
         try:
             with explained():
                 self._suite, self._options = suite_from(config), options_from(config)
@@ -113,13 +112,15 @@ class Runner:
         result = getattr(item, "funcargs", {}).get("measurement") if self._find(item) else None
         if not (result and (result.status == "failed" or result.faults)):
             return (yield)
+        from pytest_specdec.plugin.verdicts import fail
+
         told = [f"failed: {result.reason}"] if result.status == "failed" else []
         told += [f"has a finding, {fault}" for fault in result.faults if fault.kind != "incomplete"]
         if result.status == "failed":
             item.runtest = lambda: None  # type: ignore[method-assign]  # it has no figures to test
         with suppress(pytest.xfail.Exception, pytest.skip.Exception):
             yield
-        self.end_test("fail", "\n".join(f"{result.id} {text}" for text in told))
+        fail("\n".join(f"{result.id} {text}" for text in told))
 
     @property
     def selected(self) -> SelectedCells:
@@ -130,15 +131,6 @@ class Runner:
         selected = self.selected
         with self._guarded():
             return selected.result(cell)
-
-    def end_test(self, how: Ending, reason: str) -> NoReturn:
-        if how == "inconclusive" and self._strict:
-            how, reason = "fail", f"{reason} (--specdec-strict)"
-        if how == "fail":
-            pytest.fail(inert(reason), pytrace=False)
-        if how == "skip":
-            pytest.skip(inert(reason))
-        pytest.xfail(inert(reason))
 
     def _connect(self) -> Owner | Link:
         if self._owner is None and not self._is_worker:

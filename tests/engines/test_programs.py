@@ -149,7 +149,7 @@ def test_a_long_download_is_shown_with_its_size(lab, monkeypatch):
 
 
 def test_a_script_that_starts_nothing_shows_its_last_words(lab, monkeypatch):
-    monkeypatch.setattr("pytest_specdec.engines.llamacpp.own.script._LINGER_S", 0)
+    monkeypatch.setattr("pytest_specdec.machine.process._LINGER_S", 0)
     write_script("run.sh", "# docker run -d is another way\necho error: no model here")
     with pytest.raises(SuiteError, match=r"saw it start no llama-server.*no model here"):
         launchers("./run.sh")
@@ -158,7 +158,7 @@ def test_a_script_that_starts_nothing_shows_its_last_words(lab, monkeypatch):
 def test_a_build_for_another_machine_is_named(lab):
     Path("llama-server").write_bytes(b"\x7fELF of no machine")
     Path("llama-server").chmod(0o755)
-    with pytest.raises(BrokenBuildError, match=r"Can't run .*Exec format error"):
+    with pytest.raises(SuiteError, match=r"Can't run .*Exec format error"):
         launchers(f"./llama-server {OWN}")
 
 

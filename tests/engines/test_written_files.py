@@ -120,7 +120,7 @@ def test_vllm_goes_without_its_log_and_profile(lab):
 def test_a_real_server_waits_at_the_latch_before_it_opens_its_log(lab, server):
     command = [find_build(server, lab.folder).binary, "--log-file", "my.log", "--version"]
     with closing(Latch({})) as latch:
-        process = ServerProcess(command, env=os.environ | latch.variables, takes_a_port=False)
+        process = ServerProcess(command, env=os.environ | latch.variables, observed=True)
         try:
             wait_for(latch.holds)
         finally:

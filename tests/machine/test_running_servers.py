@@ -27,7 +27,7 @@ REFUSAL = "a server of yours is running"
 @pytest.fixture
 def start(lab, monkeypatch):
     """Starts a server as the user does. To other tests it still has the mark of ours."""
-    for module in ("machine.running_servers", "machine.process"):
+    for module in ("machine.running_servers", "machine.process", "engines.llamacpp.build"):
         monkeypatch.setattr(f"pytest_specdec.{module}.OUR_MARK", "MARK_OF_THIS_TEST")
     with ExitStack() as stack:
 
@@ -142,7 +142,7 @@ def test_a_container_is_ours_by_its_label(lab, monkeypatch, labels, is_theirs):
 
 def test_a_server_that_a_daemon_started_for_us_is_ours(start):
     arguments = [*PLAIN[1:], "--port", str(port := free_port())]
-    wrapper = ServerProcess(["sh", "-c", "sleep 60; :", *arguments], takes_a_port=False)
+    wrapper = ServerProcess(["sh", "-c", "sleep 60; :", *arguments], observed=True)
     with subprocess.Popen([PLAIN[0], *arguments]) as server:
         try:
             wait_for(Client(port).is_healthy)

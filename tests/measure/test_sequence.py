@@ -7,7 +7,7 @@ import pytest
 
 from pytest_specdec.analysis.faults.sequence import Exchange, suspects
 from pytest_specdec.records import Failure, Record
-from tests.support.lab import DRAFTING, flat
+from tests.support.lab import DRAFTING, flat, write_standin
 
 REPLY = Record(
     prompt="p",
@@ -87,3 +87,17 @@ def test_the_same_seed_gives_the_same_requests_and_a_finding_names_it(lab, monke
         return [line for line in script.read_text().splitlines() if "n_predict" in line]
 
     assert requests(5) == requests(5) != requests(6)
+
+
+@pytest.mark.slow
+def test_a_hang_of_two_requests_at_once_holds_the_build(lab):
+    write_standin(lab.folder / "old", "faulty")
+    new = write_standin(lab.folder / "build", "faulty", fault="hangs")
+    fault = 'FAULTS["hangs"] = Fault("bump", when=lambda now: now.overlaps, hangs=True)'
+    new.write_text(
+        new.read_text().replace("import main\n", f"import FAULTS, Fault, main\n{fault}\n")
+    )
+    lab.suite(target='model = "target.gguf"\nargs = ["-np", "2"]', tables="[measure]\ntimeout = 2")
+    status, output = lab.specdec("gate", "--against", "old", "--budget", 14, "--out", lab.out)
+    assert status == 1
+    assert "the server hung" in flat(output)

@@ -87,6 +87,15 @@ def test_a_lossy_cell_fails_with_its_worst_case(lab):
     assert ',1],"n_predict"' in script
 
 
+def test_a_comparison_is_plain_data(lab):
+    (lab.folder / "bench_cases" / "test_mine.py").write_text(
+        "import dataclasses, pickle, pytest\n@pytest.mark.final\ndef test_mine(comparison):\n"
+        "    assert dataclasses.asdict(pickle.loads(pickle.dumps(comparison)))['n']\n"
+    )
+    status, output = lab.pytest("-k", "test_mine")
+    assert (status, "1 passed" in output) == (0, True)
+
+
 def test_sampled_replies_get_a_verdict(lab):
     lab.suite(decoding="max_tokens = 48\ntemperature = 0.8\nreasoning = true")
     status, output = lab.pytest("-rs")

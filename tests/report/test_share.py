@@ -67,7 +67,7 @@ def test_each_command_writes_one_without_its_key_or_folders(lab, verb):
         ),
         ("""s -sc '{"model":"/me/e3","k":3}'""", """s -sc '{"model":"e3","k":3}'"""),
         ("s -m '/me/Acme - secret/t.gguf'", "s -m t.gguf"),
-        ("s -m '/me/Acme -secret/t.gguf'", "s -m t.gguf"),
+        ("s -m '/me/Acme -secret project/t.gguf'", "s -m t.gguf"),
         ("vllm serve org/Model-7B", "vllm serve org/Model-7B"),
         ("s -ts 3/1/1 -r '</s>' -lcs me/ngrams", "s -ts 3/1/1 -r '</s>' -lcs ngrams"),
         ("s --lora /me/x.gguf,/me/y.gguf", "s --lora x.gguf,y.gguf"),

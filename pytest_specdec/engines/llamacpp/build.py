@@ -5,26 +5,24 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
+
+import psutil
 
 from pytest_specdec.cache import cache_dir, digest, file_sha256
 from pytest_specdec.engines.llamacpp import log
 from pytest_specdec.engines.llamacpp.arguments import Arguments
-from pytest_specdec.engines.llamacpp.asking import ANSWER_S, Said, ask
 from pytest_specdec.engines.llamacpp.help_text import Help
+from pytest_specdec.engines.llamacpp.written_files import Latch, OutOfReachError, writer_of
 from pytest_specdec.errors import BrokenBuildError
 from pytest_specdec.machine.device import Device, Gpu
-from pytest_specdec.machine.process import (
-    NO_STATUS,
-    ServerProcess,
-    free_port,
-    listens,
-)
-from pytest_specdec.machine.running_servers import is_script
+from pytest_specdec.machine.process import FIRST_NOTICE_S, NOTICE_EVERY_S, free_port, listens
+from pytest_specdec.machine.running_servers import OUR_MARK, is_script, refuse_beside_a_server
 
 _DEVICE = re.compile(r"^\s+(\w+): (.*?)(?: \(\d+ MiB, (\d+) MiB free\))?\r?$", re.MULTILINE)
 _NOT_A_GPU = re.compile(r"^(BLAS|CPU|AMX|RPC)|llvmpipe|SwiftShader")
@@ -39,6 +37,7 @@ _AMD_CARD = re.compile(r"NAVI\d|GFX(90[068A]|9[45]\d|101[0-2]|103[0-24]|110[0-2]
 _LIBRARY = re.compile(r"(lib)?(llama|ggml|mtmd)[\w.-]*\.(so[\d.]*|dylib|dll)")
 _SERVE_COMMAND = re.compile(r"^\s+serve\s", re.MULTILINE)
 LIBRARY_PATHS = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
+_ANSWER_S, _POLL_S = 120, 0.05
 
 
 def listed_gpus(said: str) -> list[Gpu]:
@@ -88,16 +87,16 @@ class Build:
     def inspect(cls, name: str, binary: Path, variables: Mapping[str, str] = {}) -> "Build":
         """`variables` are those that the user's command sets."""
         subcommand: tuple[str, ...] = ()
-        said = _ask([binary, "--help"], variables)
-        if _SERVE_COMMAND.search(said.text) and not Help(said.text).first("--port"):
+        status, said = _ask([binary, "--help"], variables)
+        if _SERVE_COMMAND.search(said) and not Help(said).first("--port"):
             subcommand = ("serve",)
-            said = _ask([binary, *subcommand, "--help"], variables)
-        flags = Help(said.text)
+            status, said = _ask([binary, *subcommand, "--help"], variables)
+        flags = Help(said)
         if not flags.first("-m", "--model"):  # some forks print their help and exit with 1
-            last = " ".join(said.text.strip().splitlines()[-3:])
+            last = " ".join(said.strip().splitlines()[-3:])
             raise BrokenBuildError(
-                f"`{binary} --help` exited with status {said.status}: {last} Give another build."
-                if not said.succeeded
+                f"`{binary} --help` exited with status {status}: {last} Give another build."
+                if status
                 else f"{binary} is not llama-server: its --help has no --model."
             )
         real = binary.resolve()
@@ -118,11 +117,11 @@ class Build:
         """The GPUs to use, with the memory that is free now."""
         if not self.help.first("--list-devices"):
             return []
-        said = _ask([*self.program, "--list-devices"], self.variables)
-        if not said.succeeded:
-            last = log.likely_cause(said.text)
+        status, said = _ask([*self.program, "--list-devices"], self.variables)
+        if status:
+            last = log.likely_cause(said)
             raise BrokenBuildError(f"{self.binary} can't list its devices: {last}. Give another.")
-        return listed_gpus(said.text)
+        return listed_gpus(said)
 
     @cached_property
     def system_info(self) -> str:
@@ -131,7 +130,7 @@ class Build:
             return ""
         address = "--host", "127.0.0.1", "--port", str(free_port())
         command = [*self.program, "-lv", "4", "-m", os.devnull, *address]
-        return log.system_info(_ask(command, self.variables).text)
+        return log.system_info(_ask(command, self.variables)[1])
 
 
 def libraries_in(*folders: Path) -> set[Path]:
@@ -148,41 +147,67 @@ def _libraries(program: Path, variables: Mapping[str, str]) -> set[Path]:
         return near
     # A ggml that is installed apart, as Homebrew's and Debian's are, with its backends.
     lister = ["otool", "-L"] if shutil.which("otool") else ["ldd"]
-    if not shutil.which(lister[0]):
-        return near
-    env, linked = _environment_with(variables), ""
-    with suppress(subprocess.TimeoutExpired):
-        done = subprocess.run([*lister, program], capture_output=True, env=env, timeout=ANSWER_S)
-        linked = os.fsdecode(done.stdout)
+    linked = _output_of([*lister, program], variables)[1] if shutil.which(lister[0]) else ""
     apart = {Path(path).resolve().parent for path in re.findall(r"(/\S*/libggml\S*)", linked)}
     return near | libraries_in(
         *(p / sub for p in apart for sub in (".", "../libexec", "ggml/backends0"))
     )
 
 
-def _ask(command: Sequence[str | Path], variables: Mapping[str, str]) -> Said:
-    def refuse_to_serve(process: ServerProcess) -> bool:
-        if "--help" in command and any(map(listens, process.family())):
+def _ask(command: Sequence[str | Path], variables: Mapping[str, str]) -> tuple[int, str]:
+    refuse_beside_a_server(list(map(str, command)), Path.cwd(), variables.get("PATH"))
+    return _output_of(command, variables)
+
+
+def _output_of(command: Sequence[str | Path], variables: Mapping[str, str]) -> tuple[int, str]:
+    needed = {name: value for name, value in variables.items() if not name.startswith("LLAMA_")}
+    latch = Latch({})
+    held = latch.variables if is_script(Path(command[0])) else {}
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            env=child_environment() | needed | held | {OUR_MARK: "1"},
+        )
+    except OSError as error:
+        latch.close()
+        raise BrokenBuildError(f"Can't run {command[0]}: {error}. Give another build.") from error
+    with closing(latch), process:
+        try:
+            said = _answer(process, command, latch)
+        finally:
+            for member in _family(process):
+                with suppress(psutil.Error):
+                    member.kill()
+    return process.returncode, said
+
+
+def _answer(process: "subprocess.Popen[str]", command: Sequence[str | Path], latch: Latch) -> str:
+    started, next_notice = time.monotonic(), FIRST_NOTICE_S
+    while (waited := time.monotonic() - started) < _ANSWER_S:
+        with suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=_POLL_S)[0]
+        if latch.holds() and (writer := writer_of(_family(process))):
+            raise OutOfReachError.of(writer)
+        latch.release()
+        if "--help" in command and any(map(listens, _family(process))):
             raise BrokenBuildError(
                 f"{command[0]} starts a server when it is asked for --help. "
                 "Give the program that it runs."
             )
-        return False
-
-    said = ask(
-        list(map(str, command)),
-        _environment_with(variables),
-        partial(print, file=sys.stderr),
-        is_latched=is_script(Path(command[0])),
-        serves_instead=refuse_to_serve,
-    )
-    if said.status == NO_STATUS:
-        raise BrokenBuildError(f"Can't run {command[0]}: {said.text.strip()}. Give another build.")
-    if said.status is None:
-        raise BrokenBuildError(f"{command[0]} gave no answer in {ANSWER_S} s. Give another build.")
-    return said
+        if waited >= next_notice:
+            next_notice += NOTICE_EVERY_S
+            print(f"specdec: waiting for the build to answer ({waited:.0f} s)", file=sys.stderr)
+    raise BrokenBuildError(f"{command[0]} gave no answer in {_ANSWER_S} s. Give another build.")
 
 
-def _environment_with(variables: Mapping[str, str]) -> dict[str, str]:
-    needed = {name: value for name, value in variables.items() if not name.startswith("LLAMA_")}
-    return child_environment() | needed
+def _family(process: "subprocess.Popen[str]") -> list[psutil.Process]:
+    if process.poll() is None:
+        with suppress(psutil.Error):
+            first = psutil.Process(process.pid)
+            return [first, *first.children(recursive=True)]
+    return []

@@ -50,12 +50,16 @@ class Sender:
         with server.meter.measuring(set()):
             ask = partial(_ask, server, len(steps))
             answers = at_once(ask, steps) if steps[1:] else [ask(steps[0])]
-        return [
-            _record(step, answer, len(steps), server.meter.usage)
-            if isinstance(answer, Reply)
-            else self._pool.diagnose(arm, server, answer, step.what)
-            for step, answer in zip(steps, answers, strict=True)
-        ]
+        played: list[Record | Failure] = []
+        failure = None
+        for step, answer in zip(steps, answers, strict=True):
+            if isinstance(answer, Reply):
+                played.append(_record(step, answer, len(steps), server.meter.usage))
+                continue
+            if not (failure and failure.is_breakdown):  # or the server has been stopped already
+                failure = self._pool.diagnose(arm, server, answer, step.what)
+            played.append(failure)
+        return played
 
 
 def _ask(server: Server, users: int, step: Step) -> Reply | Exception:

@@ -11,6 +11,7 @@ from itertools import pairwise
 
 from pytest_specdec.analysis.cell.result import CellResult
 from pytest_specdec.analysis.summary import Summary
+from pytest_specdec.known import SHELL, fits
 from pytest_specdec.report.answer import DIFFERS, Answer
 from pytest_specdec.report.tables.table import (
     as_markdown,
@@ -27,7 +28,6 @@ _FOLDERS_IN_TEXT = re.compile(
 _JSON_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"')
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?")
 _NO_PATH = re.compile(r"[\d./,]*\d|</[\w|]+>")  # a split such as 3/1/1, or a closing tag
-_HAS_A_FLAG = re.compile(r" --?\w[\w.-]*([= ]|$)")
 _FILE_ENDING = re.compile(r"\.[A-Za-z]\w{0,11}$")
 _WINDOWS_PATH = re.compile(r"(?:[A-Za-z]:|\.{0,2})\\[\w\\]")
 
@@ -155,7 +155,7 @@ def _names_of_paths(summary: Summary) -> dict[str, str]:
 def _public_word(before: str, word: str) -> str:
     if word.startswith("{"):  # JSON
         return _JSON_STRING.sub(lambda found: f'"{_public_word(before, found[1])}"', word)
-    if _HAS_A_FLAG.search(word):  # a script
+    if " " in word and fits(SHELL.scripts, before):
         return " ".join(_public_word(*pair) for pair in pairwise(["", *word.split()]))
     if _NO_PATH.fullmatch(word):
         return word

@@ -25,7 +25,7 @@ from pytest_specdec.records import Finding
 from pytest_specdec.registry import DEFAULT_ENGINE, engine_of
 from pytest_specdec.scrubbing import Secrets
 
-_PATIENCE_S, _POLL_S, _LINGER_S = 600, 0.005, 2
+_PATIENCE_S, _POLL_S = 600, 0.005
 _NOT_THE_SCRIPTS = ("_", "SHLVL", "PWD", "OLDPWD", OUR_MARK)
 _MODEL_VARIABLES = ("LLAMA_ARG_MODEL", "LLAMA_ARG_HF_REPO", "LLAMA_ARG_MODELS_")
 _RUNNER = f"(?:{'|'.join(RUNNERS)})"
@@ -108,8 +108,7 @@ def started_by(typed: Typed, folder: Path, say: Callable[[str], None]) -> Typed:
             env=env | latch.variables,
             folder=folder,
             stop=typed.stop,
-            takes_a_port=False,
-            linger_s=_LINGER_S,
+            observed=True,
         )
         try:
             with suppress(ServerError):

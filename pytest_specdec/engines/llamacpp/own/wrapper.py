@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from pytest_specdec.engines.llamacpp.arguments import Arguments
-from pytest_specdec.engines.llamacpp.asking import ask
 from pytest_specdec.engines.llamacpp.build import listed_gpus
 from pytest_specdec.engines.llamacpp.client import Client
 from pytest_specdec.engines.llamacpp.help_text import Help
@@ -16,13 +16,19 @@ from pytest_specdec.engines.llamacpp.own.script import command_if_a_server
 from pytest_specdec.engines.llamacpp.own.typed import Typed, edited
 from pytest_specdec.engines.llamacpp.written_files import (
     OUTPUTS,
+    Latch,
     OutOfReachError,
     without_writers,
     writer_in,
+    writer_of,
 )
 from pytest_specdec.engines.shared.container import Container, is_container
+from pytest_specdec.errors import ServerError
 from pytest_specdec.machine.device import Gpu
 from pytest_specdec.machine.process import PORT, ServerProcess
+from pytest_specdec.masking import hidden
+
+_ANSWER_S, _PULL_S = 120, 3600  # a container's image may have to be fetched first
 
 
 def split_at_server(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -63,18 +69,31 @@ class Wrapper:
         return listed_gpus(self._ask("--list-devices")) if self.help.first("--list-devices") else []
 
     def _ask(self, flag: str) -> str:
-        def serves_instead(process: ServerProcess) -> bool:
+        """A server that it starts instead of answering is stopped."""
+        typed, name = self._typed, hidden(self._typed.words)[0]
+        env = OUTPUTS.out_of_environment(os.environ | typed.env)
+        command, latch = [*without_writers(typed.words), flag], Latch(env)
+
+        def starts_a_server() -> bool:
+            if latch.holds() and (writer := writer_of(process.family())):
+                raise OutOfReachError.of(writer)
+            latch.release()
             servers = filter(None, map(command_if_a_server, process.family()))
             return (
                 any(flag not in own.words for own in servers) or Client(process.port).is_healthy()
             )
 
-        return ask(
-            [*without_writers(self._typed.words), flag],
-            OUTPUTS.out_of_environment(os.environ | self._typed.env),
-            self._say,
-            is_latched=not is_container(self._typed.words),
-            serves_instead=serves_instead,
-            folder=self._folder,
-            stop=self._typed.stop,
-        ).text
+        def tell(waited: float) -> None:
+            doing = "is fetching its image" if "Pulling" in process.log() else "has yet to answer"
+            self._say(f"specdec: {name} {doing} ({waited:.0f} s)")
+
+        with closing(latch):
+            held = {} if is_container(command) else latch.variables
+            process = ServerProcess(command, env=env | held, folder=self._folder, stop=typed.stop)
+            try:
+                with suppress(ServerError):
+                    patience = _PULL_S if is_container(command) else _ANSWER_S
+                    process.wait_until(starts_a_server, patience, tell)
+            finally:
+                said = process.stop()
+        return said
