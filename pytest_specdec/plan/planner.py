@@ -55,13 +55,13 @@ class Planner:
         return why
 
     def launcher(self, cell: Cell) -> Launcher:
-        # A cell runs alike in every campaign, and making a launcher may have to ask the build.
-        cell = replace(cell, campaign="")
-        if cell not in self._launchers:
+        """Made once for all campaigns, since making one may have to ask the build."""
+        key = replace(cell, campaign="")
+        if key not in self._launchers:
             launcher = self.engine.launcher(cell, self.args)
             kind = launcher.kind or (UNKNOWN if cell.speculation else None)
-            self._launchers[cell] = replace(launcher, kind=kind, command=hidden(launcher.command))
-        return self._launchers[cell]
+            self._launchers[key] = replace(launcher, kind=kind, command=hidden(launcher.command))
+        return self._launchers[key]
 
     def arm(
         self,

@@ -89,15 +89,17 @@ def test_the_same_seed_gives_the_same_requests_and_a_finding_names_it(lab, monke
     assert requests(5) == requests(5) != requests(6)
 
 
+@pytest.mark.sequence
 @pytest.mark.slow
 def test_a_hang_of_two_requests_at_once_holds_the_build(lab):
     write_standin(lab.folder / "old", "faulty")
     new = write_standin(lab.folder / "build", "faulty", fault="hangs")
-    fault = 'FAULTS["hangs"] = Fault("bump", when=lambda now: now.overlaps, hangs=True)'
+    fault = 'FAULTS["hangs"] = Fault("bump", when=lambda now: now.overlaps, hangs=True,'
+    fault += " awaits_others=True)"
     new.write_text(
         new.read_text().replace("import main\n", f"import FAULTS, Fault, main\n{fault}\n")
     )
     lab.suite(target='model = "target.gguf"\nargs = ["-np", "2"]', tables="[measure]\ntimeout = 2")
     status, output = lab.specdec("gate", "--against", "old", "--budget", 14, "--out", lab.out)
-    assert status == 1
+    assert status == 1, output
     assert "the server hung" in flat(output)

@@ -79,6 +79,7 @@ class Fault:
     refuses: bool = False
     aborts: bool = False
     hangs: bool = False
+    awaits_others: bool = False  # so that requests which are sent together do overlap
 
 
 SLOTS, DEPTH = ("-np", 2, "-c", 1200), ("-c", 4096)
@@ -193,6 +194,7 @@ FAULTS = {
         "bump",
         needs=SLOTS,
         when=lambda now: now.overlaps,
+        awaits_others=True,
         token=lambda token, at: token + (at == 5),
         named="For 2 requests at once",
     ),
@@ -359,8 +361,8 @@ class Model(standin.Model):
     def complete(self, request):
         """Its slots take turns, unless one is asked for. They share one cache."""
         self.in_flight.append(is_met := threading.Event())
-        if self.given_fault is FAULTS["other text among others"]:
-            time.sleep(0.05)  # for another request to arrive
+        if self.given_fault.awaits_others:
+            time.sleep(0.05)
         with self.lock:
             for other in self.in_flight * (len(self.in_flight) > 1):
                 other.set()
