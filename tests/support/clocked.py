@@ -7,7 +7,6 @@ import json
 import math
 import random
 import threading
-import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from unittest.mock import patch
@@ -189,7 +188,7 @@ class Server:
         world.wait(world.load_s)
         self.world, self.k, self.drafts = world, k, bool(k)
         self.rng = random.Random(f"{world.seed} {world.now}")
-        self.luck, self.cache, self.open = self.rng.gauss(1, world.luck), np.zeros(0), set()
+        self.luck, self.cache, self.barriers = self.rng.gauss(1, world.luck), np.zeros(0), {}
         self.started = Launch(ctx=131_072, k_limit=k or None, token_ms=world.round_ms(0, k))
 
     def encode(self, text):
@@ -201,21 +200,15 @@ class Server:
             REPLY_STARTS
         )
 
-    def users(self):
-        """Requests that are sent at once come from threads of their own."""
-        if threading.current_thread() is threading.main_thread():
-            return 1
-        self.open.add(me := threading.get_ident())
-        time.sleep(0.02)
-        count = len(self.open)
-        time.sleep(0.02)
-        self.open.discard(me)
-        return count
+    def meet_the_others(self, users):
+        """It fails unless that many requests are really in flight together."""
+        self.barriers.setdefault(users, threading.Barrier(users)).wait(timeout=20)
 
     def generate(self, request):
         if not request.ids:
             raise RefusedError("it takes only tokens")
-        world, ids, users = self.world, np.array(request.ids), self.users()
+        world, ids, users = self.world, np.array(request.ids), request.users
+        self.meet_the_others(users)
         shared = min(len(ids) - 1, len(self.cache))
         differing = np.flatnonzero(ids[:shared] != self.cache[:shared])
         cached, self.cache = int(differing[0]) if len(differing) else shared, ids
